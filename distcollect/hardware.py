@@ -1,0 +1,36 @@
+"""What this process may compute on."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+_SHARE = "DISTCOLLECT_CPUS"
+
+
+def cpu_budget() -> int:
+    """The CPUs given to this process. Not every cluster binds a job to those that it asked for."""
+    limits = (os.environ.get(name, "") for name in (_SHARE, "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
+    return max(1, min([len(os.sched_getaffinity(0)), *(int(limit) for limit in limits if limit.isdigit())]))
+
+
+def share_cpus(processes: int) -> None:
+    """Size this process, and those that it starts, as one of `processes` that share the budget."""
+    share = max(1, cpu_budget() // processes)
+    os.environ[_SHARE] = str(share)
+    torch.set_num_threads(share)
+
+
+def parse_device(name: str, value: Any) -> torch.device:
+    try:
+        return torch.device("cuda", value) if isinstance(value, int) else torch.device(value or "cpu")
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{name}={value!r} is not a device: use 'cpu' or, for example, 'cuda:0'") from None
+
+
+def require_device(name: str, device: torch.device) -> torch.device:
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"{name}='{device}' needs a CUDA device, but {os.uname().nodename} has {count}: use 'cpu'")
+    return device

@@ -1,0 +1,54 @@
+"""The forms that a policy may take."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+
+from distcollect.arrays import Key
+
+Policy = Callable[..., Any]
+
+
+class RandomPolicy:
+    """Draws each action from `action_spec`, whatever the observation."""
+
+    def __init__(self, action_spec: Any, action_key: str | Key = "action") -> None:
+        self.action_spec = action_spec
+        self.action_key = action_key
+
+    def __call__(self, td: TensorDictBase) -> TensorDictBase:
+        return td.set(self.action_key, self.action_spec.rand(missing_dimensions(self.action_spec, td.batch_size)))
+
+
+def missing_dimensions(spec: Any, batch_size: Sequence[int]) -> tuple[int, ...]:
+    """The batch dimensions to draw in front of `spec`, which may or may not include them."""
+    return () if tuple(spec.shape[: len(batch_size)]) == tuple(batch_size) else tuple(batch_size)
+
+
+def as_tensordict_policy(policy: Policy, observation_keys: Sequence[Key], action_key: Key) -> Policy:
+    """`policy` as a callable on TensorDicts: a plain module is given the observation tensor."""
+    if not isinstance(policy, torch.nn.Module) or _takes_tensordict(policy):
+        return policy
+    usual = [key for key in (("observation",), ("pixels",)) if key in observation_keys]
+    keys = usual[:1] or observation_keys
+    if len(keys) != 1:
+        raise TypeError(
+            f"a plain nn.Module takes one observation tensor, but the env gives {list(keys)}: "
+            "wrap it in a TensorDictModule with the in_keys that it needs"
+        )
+    return TensorDictModule(policy, in_keys=list(keys), out_keys=[action_key])
+
+
+def _takes_tensordict(module: torch.nn.Module) -> bool:
+    if hasattr(module, "in_keys"):
+        return True
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    first = next(iter(inspect.signature(module.forward).parameters.values()), None)
+    return first is not None and (first.name in ("td", "tensordict") or "TensorDict" in str(first.annotation))
