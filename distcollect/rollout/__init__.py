@@ -1,0 +1,1 @@
+"""The stepping loop, the policy inside it, and the fragments that come out."""
