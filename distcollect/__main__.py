@@ -1,0 +1,5 @@
+import sys
+
+from distcollect.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The public collectors: argument checks, topologies and batch assembly."""
