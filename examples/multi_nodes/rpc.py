@@ -1,0 +1,17 @@
+"""Collect on SLURM over torch.distributed.rpc."""
+
+from common import SYNC, drain, env_creator, parse_submitit
+
+from distcollect import RPCDataCollector
+
+args = parse_submitit(__doc__, SYNC)
+collector = RPCDataCollector(
+    [env_creator(args.env)] * args.num_nodes,
+    policy=None,  # random actions
+    frames_per_batch=args.frames_per_batch,
+    total_frames=args.total_frames,
+    num_workers_per_collector=args.num_workers,
+    slurm_kwargs=args.slurm_kwargs,
+    sync=args.sync,
+)
+drain(collector)
