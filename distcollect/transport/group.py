@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from distcollect.hardware import require_device
 from distcollect.transport.control import Control
 from distcollect.transport.link import Link, hear_rendezvous
 from distcollect.transport.messages import Job, Rendezvous
@@ -128,6 +127,5 @@ class NcclLink(Link):
 
 
 def require_nccl() -> None:
-    if not dist.is_nccl_available():
-        raise ValueError("backend='nccl' needs a CUDA build of torch, and this one has no NCCL: use backend='gloo'")
-    require_device("backend='nccl' with device", torch.device("cuda"))
+    if not dist.is_nccl_available() or not torch.cuda.device_count():
+        raise ValueError("backend='nccl' needs a CUDA device and a build of torch with NCCL: use backend='gloo'")

@@ -109,6 +109,7 @@ class Hub:
         with self._lock:
             if Hub.current is self:
                 if self._entries:
+                    rpc.api._get_current_rpc_agent().join(shutdown=True)  # alone in its group, it waits for nobody
                     rpc.shutdown(graceful=False)
                 Hub.current = None
 
@@ -183,7 +184,8 @@ class NodeRpcLink(Link):
         entries = pickle.loads(offer.value)
         for key, value in entries.items():
             store.set(key, value)
-        _start_agent(store, f"distcollect_node_{os.getpid()}", 1, control.local_address, job.link.options)
+        # Nobody calls a node, so its port stays on loopback.
+        _start_agent(store, f"distcollect_node_{os.getpid()}", 1, "127.0.0.1", job.link.options)
         try:
             rpc.rpc_sync(_LEARNER, _greet, (self._token,), timeout=20)
         except RuntimeError as error:

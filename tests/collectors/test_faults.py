@@ -1,0 +1,190 @@
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import distcollect as dc
+from distcollect.collectors import engine
+from tests.fakes import Breaks, Const, Count, Stamped, cartpole, echo
+from tests.helpers import KINDS, collect, collector, until, values, workers_alive
+from tests.oracle import Ledger
+
+
+def broken(*_):
+    Path("raised-at").write_text(str(time.time()))
+    raise ZeroDivisionError("user code broke")
+
+
+@pytest.mark.parametrize(("kind", "workers"), [*((kind, 1) for kind in KINDS), ("dist-async", 2), ("rpc-sync", 2)])
+@pytest.mark.parametrize(
+    ("factory", "policy", "frame"),
+    [(broken, None, "in broken"), (lambda: Breaks(9), None, "in step"), (Count, broken, "in broken")],
+    ids=["factory", "env", "policy"],
+)
+def test_an_error_in_user_code_is_raised_with_its_traceback(kind, workers, factory, policy, frame):
+    options = {"num_workers_per_collector": workers} if workers > 1 else {}
+    with pytest.raises(dc.WorkerError, match=f"(?s)(node|worker) [01].*{frame}.*ZeroDivisionError: .* broke") as caught:
+        next(collector(kind, factory, policy, frames=20, **options))
+    assert time.time() - Path("raised-at").stat().st_mtime < 5
+    assert not workers_alive()
+    if kind.startswith(("dist", "rpc")):
+        assert "ZeroDivisionError" in Path(str(caught.value).rpartition("Log: ")[2]).read_text()
+
+
+def running_nodes(running):
+    return [node["pid"] for node in running.stats()["nodes"] if node["state"] == "running"]
+
+
+@pytest.mark.parametrize("kind", ["dist-sync", "dist-async", "rpc-sync", "rpc-async"])
+def test_every_kind_of_loss_is_recovered_from(kind, caplog):
+    faults = {
+        "worker": lambda node, worker: os.kill(worker, signal.SIGKILL),
+        "node": lambda node, worker: os.kill(node, signal.SIGKILL),
+        "frozen node": lambda node, worker: os.kill(node, signal.SIGSTOP),
+        "frozen worker": lambda node, worker: os.kill(worker, signal.SIGSTOP),
+        "stuck env": lambda node, worker: Path(f"hang-{worker}").touch(),
+    }
+    policy, ledger = Const(), Ledger()
+    options = {"heartbeat_timeout": 2, "fragment_timeout": 2, "max_policy_lag": 2, "num_workers_per_collector": 2}
+    with collector(kind, lambda: Stamped(delay=0.004), policy, frames=10, batches=400, seed=0, **options) as running:
+
+        def train():
+            batch = next(running)
+            ledger.add(batch)
+            assert values(batch, "action") == values(batch, "collector", "policy_version")
+            assert running.stats()["policy_lag"] <= 2
+            policy.weight.data += 1
+            running.update_policy_weights_()
+
+        for count, fault in enumerate(faults.values(), 1):
+            train()
+            workers = until(lambda: len(pids := running.call_env("pid")) == 4 and pids)
+            fault(running_nodes(running)[count % 2], workers[count % 4])
+            while running.stats()["restarts"] < count:
+                train()
+        while ledger.frames < running.total_frames:
+            train()
+        assert running.next() is None and running.stats()["restarts"] == len(faults)
+    assert len(ledger.stamps) == running.total_frames
+    lines = [record.message for record in caplog.records if "was lost" in record.message]
+    assert len(lines) == len(faults) and all("\n" not in line for line in lines)
+    assert "heartbeat_timeout=2" in lines[2] and "fakes.py" in lines[4]
+    assert not workers_alive()
+
+
+@pytest.mark.parametrize("kind", ["multi-sync", "multi-async", "dist-sync", "rpc-async"])
+def test_the_only_node_and_a_parallel_envs_process_are_replaced(kind):
+    ledger = Ledger()
+    with collector(kind, [dc.ParallelEnv(2, Stamped)], frames=10, batches=12) as running:
+        for number, batch in enumerate(running):
+            ledger.add(batch)
+            if number in (1, 6):
+                os.kill(running.call_env("pid")[0] if number == 1 else running_nodes(running)[0], signal.SIGKILL)
+    assert len(ledger.stamps) == 120 and running.stats()["restarts"] == 2
+
+
+def test_survivors_fill_in_while_a_replacement_starts():
+    def slow_the_second_time():
+        if Path("built").exists():
+            time.sleep(1e6)
+        Path("built").touch()
+        return Stamped()
+
+    ledger = Ledger()
+    with collector("dist-sync", [slow_the_second_time, Stamped], frames=5) as running:
+        ledger.add(next(running))
+        os.kill(running_nodes(running)[0], signal.SIGKILL)
+        for _ in range(10):
+            ledger.add(batch := next(running))
+            assert batch.shape == (2, 5) and set(values(batch, "collector", "worker_id")) == {1}
+
+
+class Dies(Count):
+    def step(self, action):
+        os._exit(3)
+
+
+@pytest.mark.parametrize(("restarts", "workers"), [(0, 1), (2, 1), (1, 2)])
+def test_spent_restarts_raise_with_the_history(restarts, workers):
+    with pytest.raises(dc.WorkerError, match=f"(?s)node 0 .*max_restarts={restarts} is spent.*Log: ") as caught:
+        collect("dist-sync", [Dies], frames=2, max_restarts=restarts, num_workers_per_collector=workers)
+    assert str(caught.value).count("(exit code 3)") == restarts + 1
+    assert not workers_alive()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_node_warned_of_its_time_limit_finishes_its_fragment(workers, caplog):
+    with collector(
+        "dist-sync", [lambda: Stamped(delay=0.1)], frames=10 * workers, num_workers_per_collector=workers
+    ) as running:
+        first = next(running)
+        threading.Timer(0.4, os.kill, (running_nodes(running)[0], signal.SIGUSR2)).start()
+        names = [set(values(batch, "observation")[::4]) for batch in (first, next(running), next(running))]
+    assert names[0] == names[1] and names[1].isdisjoint(names[2]) and "time limit" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["dist-async", "rpc-sync"])
+def test_a_sleeping_learner_costs_no_restart_and_no_memory(kind):
+    with collector(kind, lambda: Stamped(delay=0), frames=100, heartbeat_timeout=1) as running:
+        next(running)
+        time.sleep(1)
+        processes = [psutil.Process(pid) for pid in (os.getpid(), *running_nodes(running))]
+        before = [process.memory_info().rss for process in processes]
+        time.sleep(5)
+        assert all(process.memory_info().rss < rss + 2**20 for process, rss in zip(processes, before, strict=True))
+        assert max(running.call_env("steps")) <= 200
+        next(running)
+        assert running.stats()["restarts"] == 0
+
+
+@pytest.mark.parametrize("kind", ["dist-async", "rpc-async", "multi-async"])
+def test_add_nodes(kind):
+    ledger, seen = Ledger(), set()
+    with collector(kind, [Stamped], Const(4.0), frames=5) as running:
+        ledger.add(next(running))
+        running.add_nodes(2)
+        while len(seen) < 3:
+            ledger.add(batch := next(running))
+            seen.update(values(batch, "collector", "worker_id"))
+            assert set(values(batch, "action")) == {4}
+        assert running.num_workers == 3
+
+
+def test_min_nodes_starts_without_a_late_node():
+    with collector("dist-sync", [Count, lambda: time.sleep(1e6)], echo, frames=3, min_nodes=1) as running:
+        assert values(next(running), "action") == [1, 2, 3] * 2
+        assert running.stats()["nodes"][1]["state"] != "running"
+        with pytest.raises(ValueError, match="sync=False"):
+            running.add_nodes(1)
+
+
+def test_a_long_wait_says_what_it_waits_for(monkeypatch, caplog):
+    monkeypatch.setattr(engine, "_FIRST_NOTICE", 0.3)
+    collect("dist-sync", [Count, lambda: Count(delay=1)], frames=1)
+    assert any("for a batch: node 1 (job" in line and line.endswith("is collecting") for line in caplog.messages)
+
+
+def test_nodes_that_disagree_are_named():
+    with pytest.raises(ValueError, match=r"for 'observation' worker . gives shape \[[14]\].* gives shape \[[14]\]"):
+        collect("dist-sync", [Count, cartpole], frames=2)
+    with pytest.raises(ValueError, match="need the same batch size"):
+        collect("dist-sync", [Count, dc.SerialEnv(2, Count)], frames=2)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (lambda td: td, "must write 'action'"),
+        (lambda td: td["observation"], "returned a Tensor"),
+        (lambda td: echo(td).set(f"k{td['observation'].item()}", td["action"]), "same keys on every step"),
+        (lambda td: echo(td).set("x", torch.zeros(int(td["observation"]))), r"'x' with shape \[1\].*shape \[2\]"),
+    ],
+)
+def test_a_policy_that_would_corrupt_the_batch_is_stopped(policy, message):
+    with pytest.raises(dc.WorkerError, match=message):
+        collect("in-process", Count, policy, frames=3)

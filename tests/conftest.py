@@ -1,0 +1,40 @@
+import os
+import sys
+
+import pytest
+
+from distcollect import forkserver
+from tests.helpers import ROOT
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session(tmp_path_factory):
+    """Hide any SLURM on this machine, and keep one fork server warm, so that local nodes start at once."""
+    empty = tmp_path_factory.mktemp("path")
+    (empty / "python").symlink_to(sys.executable)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(empty))
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("MUJOCO_GL", "disable")
+        for name in [name for name in os.environ if name.startswith("SLURM")]:
+            patch.delenv(name)
+        lease = forkserver.Lease()
+        yield
+        lease.close()
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
