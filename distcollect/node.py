@@ -56,6 +56,7 @@ def main(run_dir: str, node: str, incarnation: str) -> None:
 
 def run(invitation: Invitation, node: int, incarnation: int) -> NoReturn:
     faulthandler.enable()
+    sys.setswitchinterval(0.001)  # or a busy env would hold up each message, several times, for 5 ms
     try:
         control = dial(invitation, node, incarnation)
         control.send(Hello(socket.gethostname(), os.getpid()))

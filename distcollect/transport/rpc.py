@@ -1,8 +1,9 @@
 """The link over torch.distributed.rpc.
 
-A process has one RPC agent, and nobody can join an RPC group whose members have met. So the learner's agent
-is a group of one that only answers, and each node's agent is told that it and the learner make a group of two.
-Nodes make every call: they push fragments and fetch weights. One can come or go without the others noticing.
+`init_rpc` makes one group of all members, which nobody can join once a member has been killed. So we start
+the agents ourselves. Each node's is a group of one that only answers, and the learner's is told of each node as
+it comes. The learner makes every call, fetching fragments and depositing weights, and one node can come or go
+without the others noticing.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ import contextlib
 import fcntl
 import itertools
 import os
-import pickle
-import secrets
+import queue
 import socket
 import struct
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,188 +27,178 @@ import torch.distributed as dist
 import torch.distributed.autograd
 import torch.distributed.rpc
 
-from distcollect.errors import LaunchError
 from distcollect.transport.control import Control
 from distcollect.transport.link import Link, hear_rendezvous
-from distcollect.transport.messages import Job, Rendezvous
+from distcollect.transport.messages import Heartbeat, Job, Rendezvous
 
 rpc: Any = dist.rpc
-_LEARNER = "distcollect_learner"
 _NO_TIMEOUT = 0  # silence is judged on the control connection
 _SIOCGIFADDR = 0x8915
+_LISTENING = "0A"
+_MAX_ID = 2**15 - 1
 
 
-def backend_options(given: dict[str, Any]) -> Any:
+def _backend_options(given: dict[str, Any]) -> Any:
     # One port, where the defaults open 18.
-    defaults = {"num_worker_threads": 4, "_transports": ["uv"], "_channels": ["basic"]}
+    defaults = {"num_worker_threads": 2, "_transports": ["uv"], "_channels": ["basic"]}
     try:
         return rpc.TensorPipeRpcBackendOptions(**(defaults | given))
-    except TypeError as error:
-        raise ValueError(
-            f"tensorpipe_options={given} is not valid ({error}): try {{'num_worker_threads': 8}}"
-        ) from None
+    except TypeError:
+        raise ValueError(f"tensorpipe_options={given} is not valid: try {{'num_worker_threads': 8}}") from None
 
 
-def _start_agent(store: dist.Store, name: str, rank: int, address: str, options: dict[str, Any]) -> None:
-    """What `init_rpc` does, less the barriers and the process group that would tie all members together."""
-    with contextlib.suppress(RuntimeError):  # done already, under another rank
-        dist.autograd._init(rank)
-    with _interface_of(address):
-        agent = rpc.TensorPipeAgent(store, name, rank, rank + 1, backend_options(options), {}, [])
+def _start_agent(store: dist.Store, name: str, address: str, options: dict[str, Any]) -> tuple[Any, bytes]:
+    """An agent in a dynamic group of its own, and its URL."""
+    with contextlib.suppress(RuntimeError):  # the user's own init_rpc did it before, under another rank
+        dist.autograd._init(0)
+    with contextlib.ExitStack() as restore:
+        # Left alone, TensorPipe binds to whatever the host's name resolves to, 127.0.1.1 included.
+        if "TP_SOCKET_IFNAME" not in os.environ and (interface := _interface_of(address)):
+            os.environ["TP_SOCKET_IFNAME"] = interface
+            restore.callback(os.environ.pop, "TP_SOCKET_IFNAME")
+        agent = rpc.TensorPipeAgent(store, name, 0, None, _backend_options(options), {}, [])
         rpc.api._init_rpc_states(agent)
+    return agent, store.get(f"addrs/{name}")
 
 
-@contextlib.contextmanager
-def _interface_of(address: str) -> Iterator[None]:
-    """Left alone, TensorPipe binds to whatever the host's name resolves to, 127.0.1.1 included."""
-    if "TP_SOCKET_IFNAME" in os.environ:
-        yield
-        return
+def _interface_of(address: str) -> str | None:
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # it has no IPv4 address
-                if (
-                    socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-                    == address
-                ):
-                    os.environ["TP_SOCKET_IFNAME"] = name
-    try:
-        yield
-    finally:
-        os.environ.pop("TP_SOCKET_IFNAME", None)
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
+
+
+def _stop_listening(url: bytes) -> None:
+    """Close an agent's port, on which anybody could run code. TensorPipe has no call for that."""
+    host, _, port = url.decode().removeprefix("uv://").rpartition(":")
+    with contextlib.suppress(OSError, ValueError):  # another transport, which the user chose
+        local = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{int(port):04X}"
+        table = (line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines())
+        names = [f"socket:[{row[9]}]" for row in table if row[1] == local and row[3] == _LISTENING]
+        for fd in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError), socket.socket() as unused:
+                if os.readlink(fd) in names:
+                    os.dup2(unused.fileno(), int(fd.name), inheritable=False)  # the agent closes this one later
 
 
 class Hub:
-    """The learner's agent. It starts when the first node calls, on the interface that this node came through."""
+    """The learner's agent."""
 
     current: Hub | None = None
 
     def __init__(self, options: dict[str, Any]) -> None:
-        if Hub.current is not None or rpc.api._is_current_rpc_agent_set():
+        if rpc.api._is_current_rpc_agent_set():
             raise RuntimeError(
                 "this process already uses torch.distributed.rpc, which allows one agent: "
                 "shut the other RPCDataCollector down first, or use DistributedDataCollector"
             )
-        backend_options(options)
-        self._options = options
+        self._store = dist.HashStore()
+        self._agent, url = _start_agent(self._store, "distcollect_learner", "127.0.0.1", options)
+        _stop_listening(url)
+        self._ids = itertools.count(1)
         self._lock = threading.Lock()
-        self._entries: dict[str, bytes] = {}
-        self.links: dict[str, LearnerRpcLink] = {}
         Hub.current = self
 
-    def entries(self, address: str) -> dict[str, bytes]:
-        """The store entries by which a node's agent finds this one."""
+    def introduce(self, url: bytes) -> Any:
+        """The `WorkerInfo` by which to call the agent at `url`."""
         with self._lock:
-            if Hub.current is not self:
-                raise ConnectionError("the run has ended")
-            if not self._entries:
-                store = dist.HashStore()
-                _start_agent(store, _LEARNER, 0, address, self._options)
-                self._entries = {key: store.get(key) for key in ("names/0", f"addrs/{_LEARNER}")}
-            return self._entries
+            self._require_open()
+            if (id := next(self._ids)) > _MAX_ID:
+                raise MemoryError(f"an RPC agent can meet {_MAX_ID} nodes in its life: use DistributedDataCollector")
+            node = rpc.WorkerInfo(f"distcollect_link_{id}", id)
+            self._store.set(f"addrs/{node.name}", url)
+            self._agent._update_group_membership(node, [], {}, True)
+            return node
+
+    def call(self, node: Any, function: Callable[..., Any], *args: Any, timeout: float = _NO_TIMEOUT) -> Any:
+        with self._lock:
+            self._require_open()
+            return rpc.rpc_async(node, function, args, timeout=timeout)
+
+    def _require_open(self) -> None:
+        if Hub.current is not self:
+            raise ConnectionError("the run has ended")
 
     def close(self) -> None:
         with self._lock:
             if Hub.current is self:
-                if self._entries:
-                    rpc.api._get_current_rpc_agent().join(shutdown=True)  # alone in its group, it waits for nobody
-                    rpc.shutdown(graceful=False)
                 Hub.current = None
+                rpc.shutdown(graceful=False)
 
 
 class LearnerRpcLink(Link):
     def __init__(self, control: Control, job: Job, supervisor: bool) -> None:
-        assert Hub.current is not None
+        if Hub.current is None:
+            raise ConnectionError("the run has ended")
         self._hub = Hub.current
-        self._token = secrets.token_hex(16)
-        self._numbers = itertools.count()
-        self._changed = threading.Condition()
-        self._inbox: dict[int, torch.Tensor] = {}
-        self._outbox: dict[int, torch.Tensor] = {}
-        self._interrupted = False
-        control.send(Rendezvous(self._token, pickle.dumps(self._hub.entries(control.local_address))))
-        self._hub.links[self._token] = self
+        self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._node = self._hub.introduce(hear_rendezvous(control).value)
         try:
-            hear_rendezvous(control)
-        except BaseException:
-            self.close()
-            raise
+            self._call(_greet, timeout=min(max(job.limits.heartbeat_timeout, 10), 60))
+        except RuntimeError as error:
+            raise RuntimeError(f"the learner cannot reach its RPC agent: {error}") from None
 
-    def send(self, data: np.ndarray) -> int:
-        number = next(self._numbers)
-        self._outbox[number] = torch.from_numpy(data)
-        return number
+    def _call(self, function: Callable[..., Any], *args: Any, timeout: float = _NO_TIMEOUT) -> Any:
+        call = self._hub.call(self._node, function, *args, timeout=timeout)
+        call.add_done_callback(lambda _: self._finished.put(True))
+        if not self._finished.get():
+            self.interrupt()
+            raise ConnectionError("the link was closed")
+        return call.wait()
 
-    def take(self, size: int, note: int) -> np.ndarray:
-        with self._changed:
-            self._changed.wait_for(lambda: note in self._inbox or self._interrupted)
-            if note not in self._inbox:
-                raise ConnectionError("the link was closed")
-            return self._inbox.pop(note).numpy()
+    def send(self, data: np.ndarray) -> None:
+        self._call(_deposit, torch.from_numpy(data))
+
+    def take(self, size: int, note: None) -> np.ndarray:
+        data: np.ndarray = self._call(_fetch).numpy()
+        return data
 
     def interrupt(self) -> None:
-        with self._changed:
-            self._interrupted = True
-            self._changed.notify_all()
+        self._finished.put(False)
 
     def close(self) -> None:
-        del self._hub.links[self._token]
+        # The agent frees a pipe's sockets only when a call on it fails.
+        with contextlib.suppress(ConnectionError):
+            self._hub.call(self._node, _linger, timeout=5)
 
 
-def _link(token: str) -> LearnerRpcLink:
-    assert Hub.current is not None
-    return Hub.current.links[token]
+# A node's process has one link.
+_incoming: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
+_outgoing: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
+_greeted = threading.Event()
 
 
-def _deposit(token: str, number: int, data: torch.Tensor) -> None:
-    link = _link(token)
-    with link._changed:
-        link._inbox[number] = data
-        link._changed.notify_all()
+def _greet() -> None:
+    _greeted.set()
 
 
-def _fetch(token: str, number: int) -> torch.Tensor:
-    return _link(token)._outbox.pop(number)
+def _deposit(data: torch.Tensor) -> None:
+    _incoming.put(data)
 
 
-def _greet(token: str) -> None:
-    _link(token)
+def _fetch() -> torch.Tensor:
+    return _outgoing.get()
+
+
+def _linger() -> None:
+    threading.Event().wait()
 
 
 class NodeRpcLink(Link):
     def __init__(self, control: Control, job: Job, supervisor: bool) -> None:
         super().__init__(control, job, supervisor)
-        self._control = control
-        self._numbers = itertools.count()
-        offer = hear_rendezvous(control)
-        self._token = offer.key
-        store = dist.HashStore()
-        entries = pickle.loads(offer.value)
-        for key, value in entries.items():
-            store.set(key, value)
-        # Nobody calls a node, so its port stays on loopback.
-        _start_agent(store, f"distcollect_node_{os.getpid()}", 1, "127.0.0.1", job.link.options)
-        try:
-            rpc.rpc_sync(_LEARNER, _greet, (self._token,), timeout=20)
-        except RuntimeError as error:
-            raise LaunchError(
-                f"cannot reach the learner's RPC agent at {entries[f'addrs/{_LEARNER}'].decode()} ({error}): "
-                "set TP_SOCKET_IFNAME, before the learner starts, to an interface that nodes can reach"
-            ) from None
-        control.send(Rendezvous(self._token, b""))
+        self._store = dist.HashStore()
+        _, url = _start_agent(self._store, "distcollect_node", control.local_address, job.link.options)
+        control.send(Rendezvous("url", url))
+        while not _greeted.wait(0.5):
+            control.send(Heartbeat())  # raises once the learner has given up
+        _stop_listening(url)
 
-    def send(self, data: np.ndarray) -> int:
-        number = next(self._numbers)
-        call = rpc.rpc_async(_LEARNER, _deposit, (self._token, number, torch.from_numpy(data)), timeout=_NO_TIMEOUT)
-        call.add_done_callback(self._check)
-        return number
+    def send(self, data: np.ndarray) -> None:
+        _outgoing.put(torch.from_numpy(data))
 
-    def _check(self, call: Any) -> None:
-        try:
-            call.wait()
-        except Exception:  # or the learner would wait for this fragment for ever
-            self._control.hang_up()
-
-    def take(self, size: int, note: int) -> np.ndarray:
-        data: np.ndarray = rpc.rpc_sync(_LEARNER, _fetch, (self._token, note), timeout=_NO_TIMEOUT).numpy()
-        return data
+    def take(self, size: int, note: None) -> np.ndarray:
+        return _incoming.get().numpy()

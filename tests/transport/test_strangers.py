@@ -124,6 +124,7 @@ def test_junk_on_the_data_planes_ports_disturbs_nothing(kind):
     with collector(kind, Count, frames=3) as running:
         next(running)
         ours = listening([os.getpid(), *(node["pid"] for node in running.stats()["nodes"])]) - before
+        assert len(ours) == (5 if kind == "dist-sync" else 1), "an RPC agent's port is still open"
         for address in ours:
             for junk in (b"", b"GET / HTTP/1.1\r\n" * 9, b"\xff" * 4000):
                 with socket.create_connection(address) as sock:

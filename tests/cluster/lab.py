@@ -1,0 +1,98 @@
+"""The three-node SLURM cluster of `tests/slurm-lab`, from Python."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.helpers import ROOT, SYSTEM_PATH, until
+
+SCRIPT = ROOT / "tests/slurm-lab"
+NODES = [f"compute-node-with-long-name-{i}" for i in (1, 2, 3)]
+
+
+class Lab:
+    def __init__(self, folder):
+        self.environment = {
+            "SLURM_LAB_DIR": str(folder),
+            "PATH": SYSTEM_PATH,
+            "PYTHON": sys.executable,
+            "PYTHONPATH": str(ROOT),
+        }
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls):
+        with tempfile.TemporaryDirectory(prefix="slurm-lab-") as folder:
+            lab = cls(folder)
+            lab.control("up")
+            try:
+                yield lab
+            finally:
+                lab.control("down")
+
+    def _start(self, args, **options):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen([SCRIPT, *map(str, args)], env=os.environ | self.environment, **(streams | options))
+
+    def control(self, *args, check=True, **options):
+        with self._start(args, **options) as process:
+            try:
+                output = process.communicate()[0]
+            finally:
+                process.kill()
+        assert not (check and process.returncode), output
+        return output
+
+    def start(self, *command, **options):
+        """Start a command on the login host."""
+        return self._start(["exec", *command], **options)
+
+    def run(self, *command, **options):
+        return self.control("exec", *command, **options)
+
+    def batch(self, *args, **options):
+        """Run sbatch to the end, and return the job's output."""
+        log = Path("batch.log").absolute()
+        id = self.run("sbatch", "--parsable", f"--output={log}", *args, **options).strip()
+        return self.finish(id, log)
+
+    def finish(self, id, log):
+        def state():
+            time.sleep(0.3)
+            state = self.run("squeue", "-h", "-t", "all", "-j", id, "-o", "%T").strip()
+            return state in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT") and state
+
+        assert until(state, 280) == "COMPLETED", log.read_text()
+        return log.read_text()
+
+    def queue(self, *filters):
+        """The ids of the jobs that have not ended."""
+        return self.run("squeue", "-h", "-r", "-o", "%i", *filters).split()
+
+    def programs(self):
+        """The processes in the cluster that run this project."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                inside = process.environ().get("SLURM_CONF", "").startswith(self.environment["SLURM_LAB_DIR"])
+                found += [process] if inside and "distcollect" in " ".join(process.cmdline()) else []
+        return found
+
+
+def scenario(name, *args):
+    """The command that runs a function of `scenarios.py`."""
+    return [sys.executable, "-u", "-m", "tests.cluster.scenarios", name, *map(str, args)]
+
+
+def enter_lab(module):
+    """Outside a cluster: start one, run `module` again on its login host, and exit. Inside: return."""
+    if "SLURM_LAB_DIR" not in os.environ or "SLURM_CONF" not in os.environ:
+        with Lab.running() as lab:
+            code = lab.start(sys.executable, "-m", module, *sys.argv[1:], stdout=None).wait()
+        sys.exit(code)
