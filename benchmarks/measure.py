@@ -1,0 +1,27 @@
+"""Timing and reporting that the benchmarks share."""
+
+import statistics
+import time
+
+
+def rate(advance, seconds, backlog=6):
+    """Frames per second. `advance` returns the frames that it made; the first calls, perhaps prefetched, don't count."""
+    for _ in range(backlog):
+        advance()
+    frames, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        frames += advance()
+    return frames / elapsed
+
+
+def batches(collector):
+    iterator = iter(collector)
+    return lambda: next(iterator).numel()
+
+
+def spread(samples, digits=2):
+    return f"{statistics.median(samples):,.{digits}f} ({min(samples):,.{digits}f}-{max(samples):,.{digits}f})"
+
+
+def ratios(numerators, denominators):
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]

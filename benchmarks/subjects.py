@@ -1,0 +1,174 @@
+"""The things that are compared. Each is a context manager that gives a function from seconds to frames per second."""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing
+from multiprocessing.connection import Connection
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+import distcollect as dc
+from benchmarks.measure import batches, rate
+from benchmarks.workloads import NODES
+from distcollect import forkserver
+
+
+def _actions(workload, space, count):
+    """A function from a batch of observations to actions. Random ones are drawn beforehand, at no cost."""
+    policy, discrete = workload.policy(), hasattr(space, "n")
+    if policy is None:
+        drawn = itertools.cycle(np.random.randint(space.n, size=(10_000, count)))
+        return lambda observations: next(drawn)
+
+    def act(observations):
+        output = policy(TensorDict({"observation": torch.from_numpy(observations)}, [count]))["action"].numpy()
+        return output.argmax(-1) if discrete else output
+
+    return act
+
+
+def _vector_loop(workload, env, space, count):
+    """Dummy steps after an episode's end make no frame, and are not counted."""
+    act, observations = _actions(workload, space, count), env.reset()[0]
+
+    def advance():
+        nonlocal observations
+        dummies = 0
+        for _ in range(32):
+            observations, _, terminated, truncated, _ = env.step(act(observations))
+            dummies += np.count_nonzero(terminated | truncated)
+        return 32 * count - dummies
+
+    return advance
+
+
+def _bare_loop(workload):
+    if workload.envpool:
+        pool = workload.pool()
+        return _vector_loop(workload, pool, pool.action_space, workload.envs)
+    envs = [workload.plain_env() for _ in range(workload.envs)]
+    observations = np.stack([env.reset()[0] for env in envs])
+    if workload.mlp is None:
+        [env], drawn = envs, np.random.randint(envs[0].action_space.n, size=workload.steps).tolist()
+
+        def advance():
+            for action in drawn:
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+            return len(drawn)
+
+        return advance
+    act = _actions(workload, envs[0].action_space, len(envs))
+
+    def advance():
+        for _ in range(32):
+            actions = act(observations)
+            for i, action in enumerate(actions.tolist() if actions.ndim == 1 else actions):
+                observation, _, terminated, truncated, _ = envs[i].step(action)
+                observations[i] = envs[i].reset()[0] if terminated or truncated else observation
+        return 32 * len(envs)
+
+    return advance
+
+
+def serve_bare_loop(fd, workload):
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    advance, pipe = _bare_loop(workload), Connection(fd)
+    while True:
+        pipe.send(rate(advance, pipe.recv(), backlog=1))
+
+
+@contextlib.contextmanager
+def bare(workload):
+    """Two processes that step the envs and call the policy, and store and send nothing."""
+
+    def measure(seconds):
+        for pipe in pipes:
+            pipe.send(seconds)
+        return sum(pipe.recv() for pipe in pipes)
+
+    with contextlib.ExitStack() as stack:
+        pipes = []
+        for _ in range(NODES):
+            ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
+            stack.callback(forkserver.Process(f"{__name__}:serve_bare_loop", workload, fd=theirs.fileno()).kill)
+            theirs.close()
+            pipes.append(ours)
+        yield measure
+
+
+@contextlib.contextmanager
+def ours(workload, **options):
+    with workload.collector(**options) as collector:
+        yield lambda seconds: rate(batches(collector), seconds)
+
+
+@contextlib.contextmanager
+def vector_env(workload, cls):
+    """All the envs in one of gymnasium's vector envs, storing nothing."""
+    count = NODES * workload.envs
+    options = {"context": "forkserver"} if cls is gymnasium.vector.AsyncVectorEnv else {}
+    with contextlib.closing(cls([workload.plain_env] * count, copy=False, **options)) as env:
+        advance = torch.no_grad()(_vector_loop(workload, env, env.single_action_space, count))
+        yield lambda seconds: rate(advance, seconds, backlog=1)
+
+
+def _torchrl_env(workload):
+    from torchrl.envs import GymWrapper, MultiThreadedEnv
+
+    if workload.envpool:
+        return MultiThreadedEnv(workload.envs, workload.env_id, create_env_kwargs={"num_threads": 1})
+    options = {"categorical_action_encoding": workload.mlp is None}
+    if workload.envs == 1:
+        return GymWrapper(workload.plain_env(), **options)
+    # Its fastest batched env. It needs this mode to see final observations.
+    vector = gymnasium.vector.SyncVectorEnv([workload.plain_env] * workload.envs, autoreset_mode="SameStep")
+    return GymWrapper(vector, **options)
+
+
+class _Argmax(torch.nn.Module):
+    def forward(self, scores):
+        return scores.argmax(-1)
+
+
+@contextlib.contextmanager
+def torchrl(workload, name):
+    from tensordict.nn import TensorDictModule
+    from torchrl import collectors
+
+    policy = workload.policy()
+    if policy and workload.envpool:
+        policy = TensorDictModule(policy.module.append(_Argmax()), policy.in_keys, policy.out_keys)
+    collector = getattr(collectors, name)(
+        [functools.partial(_torchrl_env, workload)] * NODES,
+        policy,
+        frames_per_batch=workload.frames * (1 if "Async" in name else NODES),
+        total_frames=workload.frames * NODES * 10**6,
+    )
+    try:
+        advance = batches(collector)
+        yield lambda seconds: rate(advance, seconds, backlog=2 if "Async" in name else 0)
+    finally:
+        collector.shutdown()
+
+
+def subjects(workload, peers):
+    """By name. Of those that share the part before a colon, the fastest is reported."""
+    found = {
+        "bare loop": bare(workload),
+        "async": ours(workload),
+        "sync": ours(workload, sync=True),
+        "RPC": ours(workload, cls=dc.RPCDataCollector),
+    }
+    if peers:
+        found |= {f"TorchRL: {name}": torchrl(workload, name) for name in ("MultiAsyncCollector", "MultiSyncCollector")}
+    if peers and not workload.envpool:
+        classes = gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv
+        found |= {f"gymnasium: {cls.__name__}": vector_env(workload, cls) for cls in classes}
+    return found
