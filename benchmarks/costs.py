@@ -13,7 +13,7 @@ import psutil
 import torch
 
 import distcollect as dc
-from benchmarks.measure import batches, rate, ratios, spread
+from benchmarks.measure import batches, rate, ratios, settle, spread
 from benchmarks.workloads import WORKLOADS
 from distcollect import forkserver
 
@@ -85,7 +85,8 @@ def noise():
         local(lambda: Synthetic(0, (210, 160, 3)), 2, frames_per_batch=400, compression=mode) for mode in ("auto", None)
     )
     with auto, off:
-        print(f"auto / off: {spread([rate(batches(auto), 1) / rate(batches(off), 1) for _ in range(3 * ROUNDS)])}")
+        rates = [settle() or rate(batches(each), 0.7) for _ in range(3 * ROUNDS) for each in (auto, off)]
+    print(f"auto / off: {spread(ratios(rates[::2], rates[1::2]))}")
 
 
 def learner():
@@ -179,9 +180,7 @@ def startup():
         ),
         strict=True,
     )
-    print(
-        f"first batch / import: {spread(ratios(first, imports))}; the first batch takes {statistics.median(first):.1f} s"
-    )
+    print(f"first batch / import: {spread(ratios(first, imports))}; it takes {statistics.median(first):.1f} s")
 
 
 if __name__ == "__main__":

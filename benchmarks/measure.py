@@ -3,14 +3,23 @@
 import statistics
 import time
 
+import psutil
+
+
+def settle():
+    """Wait for the collectors that ran before to finish what they prefetch."""
+    for _ in range(100):
+        if psutil.cpu_percent(0.1) < 15:
+            return
+
 
 def rate(advance, seconds, backlog=6):
-    """Frames per second. `advance` returns the frames that it made; the first calls, perhaps prefetched, don't count."""
+    """Frames per second. `advance` returns the frames that it made; the first calls may be prefetched."""
     for _ in range(backlog):
         advance()
     frames, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
-        frames += advance()
+        frames += advance() + advance()  # two nodes' batches tend to come in pairs
     return frames / elapsed
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import os
 from multiprocessing.connection import Connection
 
 import gymnasium
@@ -76,7 +77,8 @@ def _bare_loop(workload):
     return advance
 
 
-def serve_bare_loop(fd, workload):
+def serve_bare_loop(fd, workload, cpu):
+    os.sched_setaffinity(0, {cpu})  # left alone, the two sometimes share one CPU for a second or more
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     advance, pipe = _bare_loop(workload), Connection(fd)
@@ -95,9 +97,9 @@ def bare(workload):
 
     with contextlib.ExitStack() as stack:
         pipes = []
-        for _ in range(NODES):
+        for cpu in itertools.islice(itertools.cycle(os.sched_getaffinity(0)), NODES):
             ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
-            stack.callback(forkserver.Process(f"{__name__}:serve_bare_loop", workload, fd=theirs.fileno()).kill)
+            stack.callback(forkserver.Process(f"{__name__}:serve_bare_loop", workload, cpu, fd=theirs.fileno()).kill)
             theirs.close()
             pipes.append(ours)
         yield measure

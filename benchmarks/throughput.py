@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.measure import ratios, spread
+from benchmarks.measure import ratios, settle, spread
 from benchmarks.subjects import subjects
 from benchmarks.workloads import WORKLOADS
 from distcollect import forkserver
@@ -31,7 +31,9 @@ def measure(workload, args):
         running = {name: stack.enter_context(each) for name, each in subjects(workload, not args.no_peers).items()}
         for subject in running.values():
             subject(0.2)
-        rounds = [{name: subject(args.seconds) for name, subject in running.items()} for _ in range(args.rounds)]
+        rounds = [
+            {name: settle() or subject(args.seconds) for name, subject in running.items()} for _ in range(args.rounds)
+        ]
     best = {}
     for name in sorted(running, key=lambda name: statistics.median(each[name] for each in rounds)):
         best[name.partition(":")[0]] = rates = [each[name] for each in rounds]

@@ -6,6 +6,7 @@ Non-tensor values live in arrays of dtype object, with one element for each batc
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -84,7 +85,7 @@ def to_rows(key: Key, value: Any, batch_size: Shape) -> np.ndarray:
     ndim = len(batch_size)
     if array.shape[:ndim] != batch_size:
         raise ValueError(f"{show(key)} has shape {list(array.shape)}, but the batch size is {list(batch_size)}")
-    return array if ndim == 1 else array.reshape(int(np.prod(batch_size)), *array.shape[ndim:])
+    return array if ndim == 1 else array.reshape(math.prod(batch_size), *array.shape[ndim:])
 
 
 def flatten(td: TensorDictBase, batch_size: Shape) -> Arrays:

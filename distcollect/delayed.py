@@ -124,7 +124,7 @@ def _watch(job: Launched, clerk: MailboxClerk) -> str:
     """Serve the main job and show its output, until it ends."""
     assert job.log is not None
     shown, last, due, began = 0, None, 0.0, time.monotonic()
-    while last is None or last.state is not State.ENDED:
+    while last is None or last.state not in (State.ENDED, State.EVICTED):
         time.sleep(0.1)
         clerk.answer()
         if (now := time.monotonic()) >= due:

@@ -21,6 +21,7 @@ from distcollect.transport.messages import PROTOCOL, Event, Failed, Fragment, Jo
 from distcollect.transport.peer import Peer
 
 log = logging.getLogger("distcollect")
+_RETRY_FOR = 900  # seconds
 
 
 @dataclass
@@ -34,6 +35,7 @@ class _Member:
     peer: Peer | None = None
     since: float = field(default_factory=time.monotonic)  # when its state began
     queue_reason: str = ""
+    retry_at: float = 0
     failures: int = 0  # since its last fragment
     history: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=20))
 
@@ -85,12 +87,15 @@ class Fleet:
             first = len(self._members)
             neighbours = self._launcher.neighbours(first + len(jobs))
             members = [_Member(first + i, replace(job, neighbours=neighbours)) for i, job in enumerate(jobs)]
-            with self._lock:  # a quick node waits at the door until it is known
+            self._by_worker.update({worker.id: member for member in members for worker in member.job.workers})
+            self._members += members
+            try:
                 launched = self._launcher.start(self._invitation, [member.index for member in members], 0)
-                for member, its_job in zip(members, launched, strict=True):
-                    member.launched = its_job
-                    self._by_worker.update({worker.id: member for worker in member.job.workers})
-                self._members += members
+            except BaseException:
+                del self._members[first:]
+                raise
+            for member, its_job in zip(members, launched, strict=True):
+                member.launched = its_job
         self._wake.set()
 
     def send(self, order: Order) -> None:
@@ -147,7 +152,7 @@ class Fleet:
         if self._closing:
             return
         name = self._name(member)
-        member.failures += 1
+        member.failures += not (member.peer and member.peer.left_as_planned and member.state == "running")
         member.history.append(f"{time.strftime('%H:%M:%S')} {name}: {reason}")
         if member.failures <= member.job.limits.max_restarts:
             self._emit(Lost(tuple(worker.id for worker in member.job.workers), f"{name} was lost: {reason}"))
@@ -167,6 +172,9 @@ class Fleet:
                     for member in self._members:
                         if member.state == "lost" and not self._closing:
                             self._replace(member)
+                        if member.launched is None and member.state == "pending" and not self._closing:
+                            self._relaunch(member)
+                        self._watch_build(member)
                     waited = self._watch_launches()
             except Exception as error:
                 self._emit(Failed(LaunchError, f"could not look after the {self._noun}s: {error}"))
@@ -186,11 +194,31 @@ class Fleet:
             member.incarnation += 1
             member.launched, member.queue_reason = None, ""
             member.enter("pending")
+
+    def _relaunch(self, member: _Member) -> None:
+        """SLURM may be restarting, or still count the old job against a quota, so a refusal is tried again."""
+        if time.monotonic() < member.retry_at:
+            return
         try:
             [member.launched] = self._launcher.start(self._invitation, [member.index], member.incarnation)
         except LaunchError as error:
-            self._wake.wait(min(60, 2**member.failures))  # SLURM may be busy, or the user's quota full
-            self._lose(member, f"its replacement could not be launched ({error})")
+            waited = time.monotonic() - member.since
+            member.retry_at = time.monotonic() + min(60, 1 + waited)
+            if waited > _RETRY_FOR:
+                member.enter("stopped")
+                self._fail(member, LaunchError, f"could not be replaced for {waited:.0f} s: {error}")
+            elif not member.queue_reason:
+                member.queue_reason = " ".join(str(error).split())
+                log.warning("%s cannot be replaced yet: %s", self._name(member), member.queue_reason)
+
+    def _watch_build(self, member: _Member) -> None:
+        """Compiling an env may take any time, so a slow factory is reported but not ended."""
+        if (
+            member.state == "building"
+            and (waited := time.monotonic() - member.since) > member.job.limits.startup_timeout
+        ):
+            member.since += waited
+            log.warning("%s has spent another %.0f s building its env", self._name(member), waited)
 
     def _watch_launches(self) -> float:
         """Look at the jobs that have not connected; returns how long the newest has been waited for."""
@@ -217,7 +245,7 @@ class Fleet:
                 return
             if status.state is State.IMPOSSIBLE:
                 problem = f"can never be started by SLURM ({status.reason}): check slurm_kwargs"
-            elif status.state is State.ENDED:
+            elif status.state in (State.ENDED, State.EVICTED):
                 problem = f"ended before it connected ({status.reason})"
             else:
                 member.enter("pending" if status.state is State.PENDING else "starting")
@@ -228,7 +256,7 @@ class Fleet:
                     f"{' or '.join(self._invitation.addresses)}: raise it, or set master_addr or tcp_port"
                 )
             member.enter("stopped")
-        if self._under_way or member.incarnation:
+        if self._under_way or member.incarnation or status.state is State.EVICTED:
             self._lose(member, f"it {problem}")
         else:
             self._fail(member, LaunchError, problem, 0 if status.state is State.IMPOSSIBLE else 20)

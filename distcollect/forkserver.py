@@ -7,7 +7,6 @@ it: when that closes, for whatever reason, the server kills the child's whole pr
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import os
@@ -76,7 +75,6 @@ class _Client:
 
 _client = _Client()
 os.register_at_fork(after_in_child=lambda: _client.__init__())  # type: ignore[misc]
-atexit.register(lambda: _client.stop())
 
 
 class Lease:

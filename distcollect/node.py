@@ -23,7 +23,7 @@ from distcollect.errors import LaunchError, WorkerError
 from distcollect.fleet import Fleet
 from distcollect.hardware import share_cpus
 from distcollect.launch.local import LocalLauncher
-from distcollect.transport.channel import Channel
+from distcollect.transport.channel import STALLED, Channel
 from distcollect.transport.control import Control
 from distcollect.transport.door import Invitation, dial
 from distcollect.transport.messages import (
@@ -40,6 +40,7 @@ from distcollect.transport.messages import (
 )
 from distcollect.worker import Worker
 
+_TIME_IS_UP = Leaving("SLURM warned of its time limit", planned=True)
 _GRACE = 1.5  # seconds for envs to close
 
 
@@ -147,7 +148,9 @@ class _Node:
         crew.send(order)
         self._busy_since = None
 
-    def _emit(self, event: Event) -> None:
+    def _emit(self, event: Event | Leaving) -> None:
+        if isinstance(event, Failed) and self._retiring:
+            event = _TIME_IS_UP  # the warning goes to every process of the job, and kills an env's own programs
         self._busy_since = None  # waiting for the learner is not being stuck
         try:
             self._channel.send(event)
@@ -162,11 +165,9 @@ class _Node:
 
     def _say_last(self, message: Failed | Leaving) -> None:
         """Report, and wait for the supervisor to hang up, which stops this thread."""
-        self._busy_since = None
         if isinstance(message, Failed):
             print(message.text, file=sys.stderr)
-        with contextlib.suppress(OSError):
-            self._control.send(message)
+        self._emit(message)
         while True:
             time.sleep(1)
 
@@ -182,7 +183,9 @@ class _Node:
             with self._owed_lock:
                 drained = self._retiring and not +self._owed
             if drained:
-                self._control.send(Leaving("SLURM warned of its time limit"))
+                self._control.send(_TIME_IS_UP)
+            elif self._channel.stalled():
+                self._control.send(Leaving(STALLED))
             elif busy_since and limits.fragment_timeout and time.monotonic() - busy_since > limits.fragment_timeout:
                 frame = sys._current_frames()[threading.main_thread().ident or 0]
                 where = f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
-from distcollect.arrays import Key
+from distcollect.arrays import Key, as_key
 
 Policy = Callable[..., Any]
 
@@ -19,16 +19,27 @@ class RandomPolicy:
     """Draws each action from `action_spec`, whatever the observation."""
 
     def __init__(self, action_spec: Any, action_key: str | Key = "action") -> None:
-        self.action_spec = action_spec
+        self.action_spec = bare_action_spec(action_spec, action_key)
         self.action_key = action_key
 
     def __call__(self, td: TensorDictBase) -> TensorDictBase:
         return td.set(self.action_key, self.action_spec.rand(missing_dimensions(self.action_spec, td.batch_size)))
 
 
-def missing_dimensions(spec: Any, batch_size: Sequence[int]) -> tuple[int, ...]:
+def bare_action_spec(spec: Any, action_key: str | Key) -> Any:
+    """`spec`, or its one entry if that is the action itself."""
+    return spec[action_key] if hasattr(spec, "keys") and list(spec.keys()) == [action_key] else spec
+
+
+def missing_dimensions(spec: Any, batch_size: Sequence[int], env_spec: Any = None) -> tuple[int, ...]:
     """The batch dimensions to draw in front of `spec`, which may or may not include them."""
-    return () if tuple(spec.shape[: len(batch_size)]) == tuple(batch_size) else tuple(batch_size)
+    size = tuple(batch_size)
+    one_env = env_spec is not None and tuple(spec.shape) == tuple(env_spec.shape[len(size) :])
+    return size if one_env or tuple(spec.shape[: len(size)]) != size else ()
+
+
+def asks_for(policy: Policy | None, key: Key) -> bool:
+    return key in map(as_key, getattr(policy, "in_keys", ()))
 
 
 def as_tensordict_policy(policy: Policy, observation_keys: Sequence[Key], action_key: Key) -> Policy:

@@ -53,6 +53,11 @@ class TensorSpec:
         spec.shape = size
         return spec
 
+    @property
+    def space(self: SpecT) -> SpecT:
+        """The spec itself, for scripts that read `spec.space.low` or `spec.space.n`."""
+        return self
+
     def _draw(self, shape: torch.Size) -> torch.Tensor:
         raise NotImplementedError
 

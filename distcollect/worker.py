@@ -41,6 +41,7 @@ class Worker:
         self._env.start()
         self._rollout: Rollout | None = None
         self._version = 0
+        self._reset_by_call = False
         self._previous: int | None = None
         emit(Joined(spec.id, tuple(self._env.batch_size), self._env.partial_resets))
 
@@ -59,7 +60,9 @@ class Worker:
         if credit.seeds is not None:
             seed_globals(credit.seeds[0], self._device)
             env.set_seed(credit.seeds[1])
+        if env.was_disturbed() | self._reset_by_call or credit.seeds is not None:
             self._rollout.restart()
+        self._reset_by_call = False
         recording = self._rollout.collect(credit.random)
         previous, self._previous = self._previous, credit.serial
         version = WARM_UP if credit.random else self._version
@@ -70,6 +73,7 @@ class Worker:
     def _call(self, call: Call) -> Reply:
         try:
             name, args, kwargs = pickle.loads(call.pickled)
+            self._reset_by_call |= name in ("reset", "step", "rollout")
             return Reply(self._id, call.number, cloudpickle.dumps(self._env.call(name, *args, **kwargs)), None)
         except EnvProcessLost:
             raise

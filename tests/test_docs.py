@@ -21,7 +21,9 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
-                assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", target.read_text())]
+                assert anchor in [
+                    title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", target.read_text())
+                ]
 
 
 def test_the_reference_has_every_public_name():

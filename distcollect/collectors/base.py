@@ -71,7 +71,10 @@ class BaseCollector:
         exploration_type: Any = "random",
         create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         storing_device: Device = "cpu",
+        exploration_mode: Any = None,  # this and the next are TorchRL 0.2's
+        reset_when_done: bool = True,
     ) -> None:
+        checks.choice("reset_when_done", reset_when_done, (True,))
         for name, value in (("policy", policy), ("postproc", postproc)):
             if value is not None and (not callable(value) or isinstance(value, type)):
                 raise TypeError(f"{name} must be None or a callable on TensorDicts, such as a module, not {value!r}")
@@ -86,7 +89,7 @@ class BaseCollector:
         options = RolloutOptions(
             checks.optional_integer("max_frames_per_traj", max_frames_per_traj, 1),
             bool(reset_at_each_iter),
-            checks.exploration(exploration_type),
+            checks.exploration(exploration_mode or exploration_type),
         )
         entropy = secrets.randbits(128) if seed is None else checks.integer("seed", seed, 0)
 

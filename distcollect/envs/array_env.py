@@ -35,6 +35,11 @@ class ArrayEnv(EnvBase):
     def start(self) -> None:
         """Tell an env that starts lazily that it is about to be used."""
 
+    def was_disturbed(self) -> bool:
+        """Whether somebody else has reset or stepped the env since the last call, as for an evaluation."""
+        disturbed, self._disturbed = self._disturbed, False
+        return disturbed
+
     def reset_into(self, tape: Tape, t: int, rows: list[int], first: int) -> None:
         """Start new episodes in these ascending rows of the tape, and write their observation `t`."""
         raise NotImplementedError

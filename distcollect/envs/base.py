@@ -25,7 +25,7 @@ from distcollect.arrays import (
     show,
     to_tensor,
 )
-from distcollect.policies import Policy, RandomPolicy, as_tensordict_policy
+from distcollect.policies import Policy, RandomPolicy, as_tensordict_policy, asks_for, missing_dimensions
 from distcollect.specs import (
     CompositeSpec,
     Device,
@@ -39,6 +39,7 @@ from distcollect.specs import (
 FLAGS = DONE, TERMINATED, TRUNCATED = ("done",), ("terminated",), ("truncated",)
 REWARD = ("reward",)
 RESET = ("_reset",)
+IS_INIT = ("is_init",)
 
 
 class EnvBase:
@@ -53,6 +54,7 @@ class EnvBase:
     done_spec: Any
     state_spec: Any
     action_key: str | Key = "action"
+    _disturbed = False  # reset or stepped through this face, since a collector last looked
 
     def __init__(self, *, device: Device = None, batch_size: ShapeLike | None = None) -> None:
         self.device = torch.device("cpu" if device is None else device)
@@ -86,7 +88,7 @@ class EnvBase:
 
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         """The first observations. With a `"_reset"` mask in `td`, the other envs keep their entries of `td`."""
-        size = tuple(self.batch_size)
+        size, self._disturbed = tuple(self.batch_size), True
         given = {} if td is None else self._rows(td, "reset")
         mask = given.pop(RESET, None)
         state = flatten(self._as_tensordict(self._reset(td if td is None else td.clone(False))), size)
@@ -102,7 +104,10 @@ class EnvBase:
     def step(self, td: TensorDictBase) -> TensorDictBase:
         """Apply the action in `td`, and return `td` with `"next"` filled in."""
         self._check_batch(td, "step")
-        result = self._on_device(self._as_tensordict(self._step(td.exclude("next"))))
+        self._disturbed = True
+        # Without the flags: an env that returns an edited copy of its input would seem to have set them.
+        given = td.exclude("next", "terminated", "truncated")
+        result = self._on_device(self._as_tensordict(self._step(given)))
         result.update(self._on_device(from_rows(outcome(result), tuple(self.batch_size))))
         if "next" in td.keys():  # noqa: SIM118 - iterating a TensorDict yields rows
             result = td.get("next").clone(False).update(result)
@@ -115,10 +120,17 @@ class EnvBase:
         size, action_key = tuple(self.batch_size), as_key(self.action_key)
         td = self.reset()
         observed = [key for key, _ in leaves(td) if key not in FLAGS]
-        policy = RandomPolicy(self.action_spec, action_key) if policy is None else policy
+        policy = RandomPolicy(self.action_spec, self.action_key) if policy is None else policy
+        if type(policy) is RandomPolicy:
+            spec = policy.action_spec
+            policy = RandomPolicy(
+                spec.expand((*missing_dimensions(spec, size, self.action_spec), *spec.shape)), action_key
+            )
         act = as_tensordict_policy(policy, observed, action_key)
-        steps = []
+        steps, done = [], torch.ones_like(td.get("done"))
         for _ in range(max_steps):
+            if asks_for(policy, IS_INIT) and IS_INIT not in observed:
+                td.set(IS_INIT, done)
             with torch.no_grad():
                 td = self.step(act(td))
             steps.append({key: own_copy(value) for key, value in flatten(td, size).items()})

@@ -40,6 +40,7 @@ class GymWrapper(ArrayEnv):
         vector = hasattr(env, "single_action_space")
         super().__init__(device=device, batch_size=(env.num_envs,) if vector else ())
         _check_frame_skip(frame_skip)
+        _check_wrappers(env, vector)
         self.env = env
         self._frame_skip = frame_skip
         self._seed: int | None = None
@@ -142,6 +143,22 @@ def _find(env: Any, name: str) -> Any:
     while not hasattr(env, name) and hasattr(env, "env"):
         env = env.env
     return getattr(env, name)
+
+
+def _check_wrappers(env: Any, vector: bool) -> None:
+    """Refuse the wrappers that would make final observations wrong, or hide them."""
+    while hasattr(env, "unwrapped") and env is not env.unwrapped:
+        classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
+        inside = {("gym", "ObservationWrapper"), ("gym", "NormalizeObservation")} if vector else set()
+        if classes & {("gym", "AutoResetWrapper"), *inside}:
+            advice = (
+                "wrap each env inside the vector env instead" if vector else "leave it out, as collectors reset envs"
+            )
+            raise ValueError(f"legacy gym's {type(env).__name__} would give wrong final observations: {advice}")
+        if ("gymnasium", "DictInfoToList") in classes:
+            raise ValueError("DictInfoToList hides a vector env's final observations: leave it out")
+        if (env := vars(env).get("env")) is None:
+            return
 
 
 def _check_frame_skip(frame_skip: int) -> None:

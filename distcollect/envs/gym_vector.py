@@ -49,7 +49,7 @@ class VectorDriver:
         if not running:
             return
         if not self.partial_resets:
-            raise ValueError(f"{type(self._env).__name__} cannot reset one of its envs by itself")
+            raise ValueError(f"{type(self._env).__name__} cannot reset one of its envs by itself: use a collector")
         if self._legacy:
             for i in running:
                 self._put_one(tape, t, first + i, *self._env.envs[i].reset())

@@ -23,13 +23,15 @@ def put_info(tape: Tape, row: int, t: int, keys: tuple[str, ...], info: Mapping[
     """An entry that is numeric at the first reset or step becomes a tensor; any other is kept as an object."""
     for name in keys:
         key, value = (name,), info.get(name)
-        if key not in tape.obs:
-            if value is None and not stepped:
-                continue
-            numeric = (
-                isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype.kind in "biuf"
-            )
-            tape.declare(key, *((np.asarray(value).shape, np.asarray(value).dtype) if numeric else ((), OBJECT)))
+        if (
+            isinstance(value, int | float | np.generic | np.ndarray)
+            and (array := np.asarray(value)).dtype.kind in "biuf"
+        ):
+            tape.declare(key, array.shape, array.dtype)
+        elif value is not None or stepped:
+            tape.declare(key, (), OBJECT)
+        elif key not in tape.obs:
+            continue
         column = tape.obs[key]
         if value is None and column.dtype != OBJECT:
             value = blank(column.shape[2:], column.dtype)

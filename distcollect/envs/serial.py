@@ -15,7 +15,7 @@ from distcollect.envs.base import observation_specs
 from distcollect.envs.creator import EnvCreator, as_array_env, one_each
 from distcollect.envs.tape import Tape
 from distcollect.seeding import spawn_seeds
-from distcollect.specs import CompositeSpec, leaf_specs, stack_specs
+from distcollect.specs import CompositeSpec, Device, leaf_specs, stack_specs
 
 Factory = Callable[..., Any]
 
@@ -52,11 +52,13 @@ class EnvBatch(ArrayEnv):
         create_env_fn: Factory | Sequence[Factory],
         create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         use_buffers: bool = True,
+        *,
+        device: Device = None,
     ) -> None:
         if not isinstance(num_workers, int) or num_workers < 1:
             raise ValueError(f"num_workers must be an integer of at least 1, not {num_workers!r}")
         self.num_workers, self.use_buffers = num_workers, use_buffers
-        self.device = torch.device("cpu")
+        self.device = torch.device(device or "cpu")
         factories = one_each("create_env_fn", create_env_fn, num_workers)
         options = one_each("create_env_kwargs", create_env_kwargs, num_workers)
         self._creators = [EnvCreator(as_factory(make), kwargs) for make, kwargs in zip(factories, options, strict=True)]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import marshal
 import os
 import sys
 from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -34,19 +36,25 @@ class Context:
         torch.set_default_dtype(self.default_dtype)
 
 
-class _CpuPickler(cloudpickle.Pickler):
-    """The receiver may have no GPU."""
-
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is torch.Tensor and obj.is_cuda:
+        if type(obj) is torch.Tensor and obj.is_cuda:  # the receiver may have no GPU
             return obj.detach().cpu().__reduce_ex__(self.proto)
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, FunctionType) and _uses_global_module(obj):
+            return self._dynamic_function_reduce(obj)  # by name, it would use a fresh import's weights
         return super().reducer_override(obj)
+
+
+def _uses_global_module(function: FunctionType) -> bool:
+    return any(isinstance(function.__globals__.get(name), torch.nn.Module) for name in function.__code__.co_names)
 
 
 def ship(name: str, thing: Any) -> bytes:
     file = io.BytesIO()
     try:
-        _CpuPickler(file).dump(thing)
+        Pickler(file).dump(thing)
     except Exception as error:
         raise TypeError(
             f"{name} cannot be sent to another process ({error}): make what cannot be pickled where it is used"

@@ -19,7 +19,7 @@ class Tape:
     """Room for `steps` steps of `rows` envs. Step t leads from observation t to observation t + 1."""
 
     def __init__(self, fields: Fields, rows: int, steps: int) -> None:
-        self.rows, self.steps = rows, steps
+        self._fields, self.rows, self.steps = fields, rows, steps
         self.obs: Arrays = {}
         self.reward = np.zeros((rows, steps), np.float32)
         self.terminated = np.zeros((rows, steps), bool)
@@ -31,6 +31,8 @@ class Tape:
         """Add a column, unless it is there. Entries outside an env's specs get theirs when they first appear."""
         if key not in self.obs:
             self.obs[key] = blank((self.rows, self.steps + 1, *shape), dtype)
+        elif key not in self._fields and dtype.kind == "f" and self.obs[key].dtype.kind in "biu":
+            self.obs[key] = self.obs[key].astype(dtype)  # it was 0 or 1 at reset
 
     def read(self, key: Key, rows: Rows | list[int], t: int) -> np.ndarray:
         """A copy that user code may edit."""

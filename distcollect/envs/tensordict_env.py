@@ -13,6 +13,7 @@ from distcollect.arrays import Arrays, as_key, flatten, from_rows, numpy_dtype, 
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.base import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED, blank, invoke, observation_specs, outcome
 from distcollect.envs.tape import Rows, Tape
+from distcollect.policies import bare_action_spec
 from distcollect.specs import (
     CompositeSpec,
     DiscreteTensorSpec,
@@ -32,13 +33,16 @@ class TensorDictEnv(ArrayEnv):
         self.action_key = env.action_key
         self.observation_spec = _our_spec(env.observation_spec)
         self.state_spec = _our_spec(env.state_spec)
-        self.action_spec = _our_spec(env.action_spec)
+        self.action_spec = bare_action_spec(_our_spec(env.action_spec), env.action_key)
         self._required = observation_specs(self).keys()
         self._action_specs = leaf_specs(self.action_spec, as_key(self.action_key))
         self._size = tuple(env.batch_size)
 
     def _set_seed(self, seed: int) -> None:
         self.env.set_seed(seed)
+
+    def was_disturbed(self) -> bool:
+        return bool(vars(self.env).pop("_disturbed", False))
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], first: int) -> None:
         chosen = np.array(rows) - first
@@ -73,6 +77,7 @@ class TensorDictEnv(ArrayEnv):
         return td if self.env.device is None or self.env.device.type == "cpu" else td.to(self.env.device)
 
     def _put(self, tape: Tape, t: int, rows: Rows, result: Arrays) -> None:
+        self.was_disturbed()  # that was us
         if missing := self._required - result.keys():
             raise ValueError(f"the env gave no {', '.join(map(show, missing))}, which its observation_spec has")
         for key, values in result.items():

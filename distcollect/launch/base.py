@@ -18,6 +18,7 @@ class State(enum.Enum):
     PENDING = enum.auto()
     RUNNING = enum.auto()
     ENDED = enum.auto()
+    EVICTED = enum.auto()  # it ended, or is held, through no fault of its own
     IMPOSSIBLE = enum.auto()  # it would pend for ever
 
 

@@ -21,7 +21,6 @@ _KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT"}
 _WAITING = {"PENDING", "CONFIGURING", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED", "STOPPED"}
 _HOPELESS = {
     "PartitionConfig",
-    "PartitionNodeLimit",
     "PartitionTimeLimit",
     "BadConstraints",
     "InvalidQOS",
@@ -76,6 +75,8 @@ def statuses(ids: Iterable[str]) -> dict[str, Status]:
             continue
         if state == "PENDING" and (reason in _HOPELESS or "PerJob" in reason):
             found[id] = Status(State.IMPOSSIBLE, reason)
+        elif state in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL") or "requeued held" in reason.replace("_", " "):
+            found[id] = Status(State.EVICTED, reason if state == "PENDING" else state)
         elif state in _WAITING:
             found[id] = Status(State.PENDING, reason if state == "PENDING" else state)
         else:

@@ -13,6 +13,7 @@ from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
 
 from distcollect.errors import LaunchError
+from distcollect.forks import keep_from_forks
 from distcollect.forkserver import python_command
 from distcollect.launch import parameters, slurm
 from distcollect.launch.base import Launched, Launcher, Status
@@ -55,6 +56,7 @@ class Submitter:
                 env=slurm.clean_environment(),
                 start_new_session=True,
             )
+            keep_from_forks(self._janitor.stdin)
         try:
             # A plain command: submitit's own runner would ignore SIGTERM and requeue the job by itself.
             id = executor._submit_command(shlex.join(command)).job_id

@@ -13,10 +13,10 @@ from tensordict.nn import InteractionType, set_interaction_type
 from distcollect.arrays import Arrays
 from distcollect.envs.actions import select
 from distcollect.envs.array_env import ArrayEnv
-from distcollect.envs.base import blank
+from distcollect.envs.base import IS_INIT, blank
 from distcollect.envs.tape import Tape
 from distcollect.policies import Policy
-from distcollect.rollout.actor import IS_INIT, STEP_COUNT, Actor
+from distcollect.rollout.actor import STEP_COUNT, Actor
 from distcollect.rollout.fragment import NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED, Recording
 
 
@@ -65,8 +65,10 @@ class Rollout:
                 if (ended or t >= self._alarm) and self._boundary(t, ended):
                     break
         self._stop = t + 1
-        age += self._stop
-        return self._finish(*self._gather())
+        actor.check_state(tape, self._stop)
+        recording = self._finish(*self._gather())
+        age += t + 1
+        return recording
 
     def _rewind(self) -> None:
         self._tape.rewind(max(self._stop, 0))
@@ -79,7 +81,7 @@ class Rollout:
 
     def _begin(self, rows: list[int], t: int) -> None:
         self._age[rows[0] if len(rows) == 1 else rows] = -t
-        self._actor.restart(rows)
+        self._actor.restart(self._tape, t, rows)
 
     def _set_alarm(self) -> None:
         limit = self._options.max_frames_per_traj

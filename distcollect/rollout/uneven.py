@@ -43,7 +43,7 @@ class UnevenRollout(Rollout):
         overfull = self._filled > self._steps
         columns[NEXT_TRUNCATED][overfull & ~columns[NEXT_TERMINATED][:, -1, 0], -1] = True
         if overfull.any():
-            self._begin(np.flatnonzero(overfull).tolist(), 0)
+            self._begin(np.flatnonzero(overfull).tolist(), self._stop)
         step, row = np.nonzero((columns[NEXT_TERMINATED] | columns[NEXT_TRUNCATED])[..., 0].T)
         tail = np.concatenate([rows[:, 0], row]), np.concatenate([kept[:, -1], kept[row, step]]) + 1
         observed = self._tape.obs.items()

@@ -2,36 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import io
 import itertools
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
-import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
 from distcollect.arrays import leaves
+from distcollect.envs.shipping import Pickler, ship
 from distcollect.memory import Recycler, aligned
 from distcollect.policies import Policy
 
 
-class _Finder(cloudpickle.Pickler):
+class _Finder(Pickler):
     """Finds the modules and parameters that would travel with an object."""
 
-    def __init__(self) -> None:
+    def __init__(self, thing: Any) -> None:
         super().__init__(io.BytesIO())
         self.found: dict[int, nn.Module | nn.Parameter] = {}
+        self.activations: list[torch.Tensor] = []
+        self.dump(thing)
 
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module | nn.Parameter):
             self.found.setdefault(id(obj), obj)
+        elif isinstance(obj, torch.Tensor) and not obj.is_leaf:
+            self.activations.append(obj)
         return "skipped" if isinstance(obj, torch.Tensor | torch.jit.ScriptModule) else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            reduced = super().reducer_override(obj)
+            if (
+                reduced is not NotImplemented
+                or isinstance(obj, type | FunctionType)
+                or type(obj) in self.dispatch_table
+            ):
+                return reduced
+            reduced = obj.__reduce_ex__(self.proto)
+        except Exception:  # it need not pickle to run in this process
+            reduced = ""
+        return (tuple, ()) if isinstance(reduced, str) else reduced
 
 
 class Weighted:
@@ -39,14 +57,12 @@ class Weighted:
 
     def __init__(self, policy: Policy | None) -> None:
         self.policy = policy
-        finder = _Finder()
-        with contextlib.suppress(Exception):  # it need not pickle to run in this process
-            finder.dump(policy)
+        found = _Finder(policy).found.values()
         self._others = nn.Module()
         known = _parts(policy) if isinstance(policy, nn.Module) else set()
-        for thing in finder.found.values():
+        for thing in found:
             if id(thing) not in known:
-                setattr(self._others, f"closure{len(known)}", thing)
+                setattr(self._others, f"closure{len(self._others._modules) + len(self._others._parameters)}", thing)
                 known |= _parts(thing)
         tensors = self.tensors()
         if any(map(nn.parameter.is_lazy, tensors.values())):
@@ -65,8 +81,12 @@ class Weighted:
         """A copy that edits of the original's weights do not reach."""
         if not self._forms:
             return self
-        twin: Weighted = pickle.loads(cloudpickle.dumps(self)) if _named(self._others) else copy.deepcopy(self)
-        return twin
+        if _named(self._others):  # deepcopy would share functions, and the modules that they refer to
+            return cast(Weighted, pickle.loads(ship("policy", self)))
+        try:
+            return copy.deepcopy(self, {id(each): each.detach().clone() for each in _Finder(self).activations})
+        except TypeError as error:
+            raise TypeError(f"policy cannot be copied ({error}), and the collector needs its own weights") from error
 
     def to(self, device: torch.device) -> None:
         for root in self._roots():
@@ -105,6 +125,8 @@ class Weighted:
             given = dict(weights)
         else:
             raise TypeError(f"weights must be a module, a state dict or a TensorDict, not {type(weights).__name__}")
+        if all(name.startswith("closure0.") for name in self._forms):  # one module, behind a function or method
+            given = {f"closure0.{name.removeprefix('closure0.')}": tensor for name, tensor in given.items()}
         # A state dict leaves some buffers out, and lists a shared tensor under each of its names.
         buffers = {name: tensor for root in self._roots() for name, tensor in root.named_buffers()}
         repeats = {name for root in self._roots() for name in root.state_dict()} - self._forms.keys()

@@ -9,6 +9,8 @@ import struct
 import threading
 from typing import Any
 
+from distcollect.forks import keep_from_forks
+
 MAX_MESSAGE = 4 << 30
 _LENGTH = struct.Struct("!Q")
 
@@ -26,6 +28,7 @@ class Control:
     """Any thread may send; one at a time receives."""
 
     def __init__(self, sock: socket.socket) -> None:
+        keep_from_forks(sock)
         sock.settimeout(None)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock

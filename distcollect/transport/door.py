@@ -26,6 +26,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from distcollect.errors import LaunchError
+from distcollect.forks import keep_from_forks
 from distcollect.transport import messages
 from distcollect.transport.control import Control
 
@@ -122,6 +123,7 @@ class Door:
             raise LaunchError(
                 f"cannot listen on tcp_port={port} ({os.strerror(error.errno or 0)}): choose another, or None"
             ) from None
+        keep_from_forks(self._listener)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self.secret = secrets.token_hex(_SIZE)

@@ -16,7 +16,8 @@ from distcollect.transport.messages import Job, Rendezvous
 
 # A wait that times out destroys the pair, so silence is judged on the control connection instead.
 _FOREVER = timedelta(days=365)
-_DATA, _UNUSED = 0, 1
+_DATA, _END, _RECEIPT, _UNUSED = range(4)
+_NOTHING = torch.empty(0)
 
 
 class _ControlStore(dist.Store):
@@ -46,11 +47,18 @@ class _ControlStore(dist.Store):
 
 
 class GlooLink(Link):
+    """Nothing wakes a wait for a message that is partly sent, not even its peer's death.
+
+    So a receiver waits for an empty message that follows the data, and a supervisor for an empty receipt. A node
+    waits on its own sends, and exits from another thread if need be.
+    """
+
     def __init__(self, control: Control, job: Job, supervisor: bool) -> None:
         super().__init__(control, job, supervisor)
         self._peer = int(supervisor)
         self._store = _ControlStore(control)  # the group holds only its C++ half
-        self._sending: Any = None
+        self._supervisor = supervisor
+        self._sending: list[Any] = []
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         # Left alone, gloo binds to whatever the host's name resolves to, 127.0.1.1 included.
@@ -60,13 +68,19 @@ class GlooLink(Link):
         self._group = gloo(self._store, 1 - self._peer, 2, options)
 
     def send(self, data: np.ndarray) -> None:
-        if self._sending is not None:
-            self._sending.wait(_FOREVER)
-        self._sending = self._group.send([torch.from_numpy(data)], self._peer, _DATA)
+        for work in self._sending:
+            work.wait(_FOREVER)
+        receipt = [self._group.recv([_NOTHING], self._peer, _RECEIPT)] if self._supervisor else []
+        parts = (torch.from_numpy(data), _DATA), (_NOTHING, _END)
+        self._sending = receipt + [self._group.send([part], self._peer, tag) for part, tag in parts]
 
     def take(self, size: int, note: None) -> np.ndarray:
         data = self._memory.take(size)
-        self._group.recv([torch.from_numpy(data)], self._peer, _DATA).wait(_FOREVER)
+        body = self._group.recv([torch.from_numpy(data)], self._peer, _DATA)
+        self._group.recv([_NOTHING], self._peer, _END).wait(_FOREVER)
+        body.wait(_FOREVER)
+        if not self._supervisor:
+            self._group.send([_NOTHING], self._peer, _RECEIPT).wait(_FOREVER)
         return data
 
     def interrupt(self) -> None:
@@ -75,7 +89,7 @@ class GlooLink(Link):
             self._group.recv([torch.empty(1)], self._peer, _UNUSED).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        self._sending = None
+        self._sending = []
         del self._group
 
 

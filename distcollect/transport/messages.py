@@ -158,9 +158,10 @@ class Lost:
 
 @dataclass(frozen=True)
 class Leaving:
-    """Node to supervisor: replace me."""
+    """Node to supervisor: replace me. A planned leave does not count against `max_restarts`."""
 
     reason: str
+    planned: bool = False
 
 
 @dataclass(frozen=True)

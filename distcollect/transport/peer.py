@@ -7,10 +7,22 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from distcollect.transport.channel import Channel
+from distcollect.transport.channel import STALLED, Channel
 from distcollect.transport.control import Control, TooLarge
 from distcollect.transport.link import Refused
-from distcollect.transport.messages import Call, Credit, Event, Failed, Heartbeat, Hello, Job, Leaving, Parcel, Weights
+from distcollect.transport.messages import (
+    Call,
+    Credit,
+    Event,
+    Failed,
+    Heartbeat,
+    Hello,
+    Job,
+    Joined,
+    Leaving,
+    Parcel,
+    Weights,
+)
 
 
 class Peer:
@@ -27,6 +39,7 @@ class Peer:
         self._version: int | None = None
         self._reason: str | None = None
         self._data_bytes = 0
+        self._over = self.left_as_planned = False
         self.hello: Hello | None = None
         self.thread = threading.Thread(target=self._run, name="distcollect-listener", daemon=True)
 
@@ -53,12 +66,17 @@ class Peer:
             self.hello = self._control.receive()
             self._control.send(self._job)
             channel = Channel(self._control, self._job, supervisor=True)
-            self._control.expect_traffic(timeout)
+            # Loading an env library from a cold file system holds the GIL, and so stops the heartbeats.
+            self._control.expect_traffic(max(timeout, self._job.limits.startup_timeout))
             clerk = threading.Thread(target=self._work, args=(channel,), name="distcollect-clerk", daemon=True)
             clerk.start()
             while True:
                 if not isinstance(message := self._control.receive(), Heartbeat):
                     self._tasks.put(message)
+                if isinstance(message, Joined):
+                    self._control.expect_traffic(timeout)
+                if channel.stalled():
+                    self.hang_up(STALLED)
         except TimeoutError:
             self.hang_up(f"it was silent for heartbeat_timeout={timeout:g} s")
         except Exception as error:
@@ -66,8 +84,11 @@ class Peer:
         if channel is not None and clerk is not None:
             channel.link.interrupt()
             self._tasks.put(None)
-            clerk.join()
-            channel.link.close()
+            clerk.join(5)
+            self._over = True
+            if not channel.transferring():  # or else the link's library is stuck for good, and is left so
+                clerk.join()
+                channel.link.close()
         self._control.close()
         self._on_end(self._reason or "")
 
@@ -76,19 +97,19 @@ class Peer:
         while (task := self._tasks.get()) is not None:
             try:
                 if isinstance(task, Leaving):
-                    self._reason = task.reason
+                    self._reason, self.left_as_planned = task.reason, task.planned
                     self._control.hang_up()
-                elif broken and not isinstance(task, Failed):
+                elif self._over or (broken and not isinstance(task, Failed)):
                     pass
                 elif isinstance(task, Weights | Credit | Call):
                     channel.send(task)
-                else:
-                    self._on_event(channel.unwrap(task))
+                elif (event := channel.unwrap(task)) and not self._over:
+                    self._on_event(event)
                     self._data_bytes += task.size if isinstance(task, Parcel) else 0
             except Exception as error:
                 broken = True
                 self._fail(error)
-            task = None  # don't hold weights while idle
+            task = event = None  # don't hold their memory while idle
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, Refused):

@@ -109,7 +109,7 @@ class Hub:
             if (id := next(self._ids)) > _MAX_ID:
                 raise MemoryError(f"an RPC agent can meet {_MAX_ID} nodes in its life: use DistributedDataCollector")
             node = rpc.WorkerInfo(f"distcollect_link_{id}", id)
-            self._store.set(f"addrs/{node.name}", url)
+            self._store.set(f"addrs/{node.name}", url.decode())
             self._agent._update_group_membership(node, [], {}, True)
             return node
 

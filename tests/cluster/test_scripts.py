@@ -100,6 +100,6 @@ def test_doctor_notices_a_folder_that_nodes_cannot_see(lab):
 
 def test_a_full_dev_shm_is_a_clear_error(lab):
     script = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$0" -c "$1"'
-    code = "import distcollect as dc; next(dc.MultiSyncDataCollector([lambda: dc.GymEnv('ALE/Pong-v5')], frames_per_batch=50))"
+    code = "from distcollect import *; next(MultiSyncCollector([lambda: GymEnv('ALE/Pong-v5')], frames_per_batch=50))"
     output = lab.run("unshare", "--mount", "sh", "-c", script, sys.executable, code, check=False)
     assert re.search("/dev/shm on login has no room", output) and "Bus error" not in output

@@ -1,15 +1,19 @@
+import ctypes
 import os
 import signal
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 import distcollect as dc
 from distcollect.collectors import engine
+from distcollect.launch.local import LocalLauncher
+from distcollect.transport.group import GlooLink
 from tests.fakes import Breaks, Const, Count, Stamped, cartpole, echo
 from tests.helpers import KINDS, collect, collector, until, values, workers_alive
 from tests.oracle import Ledger
@@ -188,3 +192,72 @@ def test_nodes_that_disagree_are_named():
 def test_a_policy_that_would_corrupt_the_batch_is_stopped(policy, message):
     with pytest.raises(dc.WorkerError, match=message):
         collect("in-process", Count, policy, frames=3)
+
+
+class Bulky(Count):
+    observation_space = Count.observation_space.__class__(0, np.inf, (1_000_000,), np.float32)
+
+    def observe(self):
+        return np.full(1_000_000, self.count, np.float32)
+
+
+@pytest.mark.parametrize("kind", ["dist-async", "rpc-async"])
+def test_a_loss_or_shutdown_in_the_middle_of_a_transfer(kind):
+    """gloo cannot wake a wait for a message that is partly there."""
+    policy, threads = Const(), threading.active_count()
+    policy.register_buffer("ballast", torch.zeros(8_000_000))
+    with collector(kind, [Bulky], lambda td: td.set("action", policy.weight), frames=6, max_restarts=99) as running:
+        for delay in range(12):
+            assert (next(running)["next", "observation"] == torch.tensor([2, 3, 4] * 2)[:, None]).all()
+            [pid] = until(lambda: running_nodes(running))
+            running.update_policy_weights_()
+            next(running)
+            time.sleep(delay / 300)
+            os.kill(pid, signal.SIGKILL)
+            until(lambda delay=delay: running.stats()["restarts"] > delay, 4)
+        next(running)
+    assert threading.active_count() == threads
+
+
+def test_a_link_that_stalls_while_heartbeats_go_on(caplog):
+    def mute_the_first_time():
+        if not Path("muted").exists():
+            Path("muted").touch()
+            GlooLink.send = lambda self, data: None
+        return Count()
+
+    [batch] = collect("dist-sync", [mute_the_first_time], frames=3, heartbeat_timeout=1)
+    assert values(batch, "observation") == [1, 2, 3] and "its data link stalled" in caplog.text
+
+
+def test_a_factory_may_hold_the_gil():
+    def make():
+        ctypes.PyDLL(None).sleep(2)
+        return Count()
+
+    assert values(collect("dist-sync", [make], frames=2, heartbeat_timeout=0.5, max_restarts=0)[0], "observation") == [
+        1,
+        2,
+    ]
+
+
+def test_refused_replacements_and_time_limits_do_not_spend_restarts(monkeypatch, caplog):
+    start, refusals = LocalLauncher.start, iter([True, True])
+
+    def flaky(*args):
+        if next(refusals, False):
+            raise dc.LaunchError("QOSMaxSubmitJobPerUserLimit")
+        return start(*args)
+
+    with collector("dist-sync", [Count], frames=3, max_restarts=0) as running:
+        monkeypatch.setattr(LocalLauncher, "start", flaky)
+        for count in (1, 2):
+            os.kill(until(lambda: running_nodes(running))[0], signal.SIGUSR2)
+            until(lambda count=count: running.stats()["restarts"] == count and not running_nodes(running))
+        assert values(next(running), "observation") == [1, 2, 3]
+    assert caplog.text.count("cannot be replaced yet: QOSMax") == 1
+
+
+def test_a_traceback_names_the_file_of_code_that_travelled_by_value():
+    with pytest.raises(dc.WorkerError, match='test_faults.py", line .*\n.*1 / 0'):
+        collect("dist-sync", [lambda: 1 / 0], frames=1)

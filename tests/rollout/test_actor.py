@@ -1,0 +1,133 @@
+"""Policies and envs that could end up in a batch otherwise than they happened."""
+
+import threading
+
+import gymnasium
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+
+import distcollect as dc
+from tests.fakes import Const, Count, CountTD, cartpole, echo, remember
+from tests.helpers import assert_equal, collect, collector, values
+
+NET = Const(1.0)
+
+
+def uses_a_global(td):
+    return td.set("action", NET(td["observation"]))
+
+
+def both_ways(make, policy, steps=6):
+    return collect("in-process", make, policy, frames=steps)[0], make().rollout(steps, policy, False)
+
+
+@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+def test_a_global_module_of_an_imported_function_is_its_weights(kind):
+    NET.weight.data.fill_(1)
+    with collector(kind, Count, uses_a_global, frames=1) as running:
+        next(running)
+        NET.weight.data.fill_(3)
+        assert set(values(next(running), "action")) == {1}
+        running.update_policy_weights_()
+        assert set(values(next(running), "action")) == {3}
+
+
+def test_awkward_policies_are_copied_or_refused():
+    class Agent:
+        def __init__(self, lock):
+            self.lock, self.net = lock, Const(1.0)
+
+        def act(self, td):
+            return td.set("action", self.net(td["observation"]))
+
+    with pytest.raises(TypeError, match="policy cannot be"):
+        collector("in-process", Count, Agent(threading.Lock()).act, frames=1)
+    with collector("in-process", Count, Agent(None).act, frames=1) as running:
+        running.update_policy_weights_(Const(4.0).state_dict())
+        assert values(next(running), "action") == [4]
+    policy = Const(2.0)
+    policy.activation = policy.weight * 2
+    assert values(collect("in-process", Count, policy, frames=1)[0], "action") == [2]
+
+
+def test_a_step_that_edits_its_input_still_terminates():
+    class InPlace(CountTD):
+        def _step(self, td):
+            return td.update(super()._step(td))
+
+    for td in both_ways(InPlace, echo):
+        assert values(td, "next", "terminated") == [0, 0, 1] * 2 and not td["next", "truncated"].any()
+
+
+@pytest.mark.parametrize("make", [lambda: dc.GymWrapper(Count(10)), lambda: CountTD(10)])
+def test_an_env_used_between_batches_starts_a_new_trajectory(make):
+    with dc.SyncDataCollector(env := make(), frames_per_batch=2) as running:
+        batches = [next(running), next(running)]
+        env.rollout(7)
+        batches.append(next(running))
+        running.call_env("reset")
+        whole = torch.cat([*batches, next(running)])
+    assert values(whole, "next", "observation") == [2, 3, 4, 5, 2, 3, 2, 3]
+    assert values(whole, "collector", "traj_ids") == [0, 0, 0, 0, 1, 1, 2, 2]
+
+
+def test_an_env_may_give_the_first_recurrent_state():
+    class Primed(CountTD):
+        def _reset(self, td):
+            return super()._reset(td).set("steps", torch.tensor([5.0]))
+
+    for td in both_ways(Primed, remember):
+        assert values(td, "steps") == values(td, "action") == [5, 6, 7] * 2
+
+
+def test_a_policy_cannot_displace_observations():
+    with pytest.raises(dc.WorkerError, match="which the env's step gives"):
+        collect("in-process", Count, lambda td: echo(td).set(("next", "observation"), torch.zeros(1)), frames=2)
+    with pytest.warns(UserWarning, match="overwrote 'observation'"):
+        [batch] = collect("in-process", Count, lambda td: echo(td.set("observation", -td["observation"])), frames=2)
+    assert values(batch, "observation") == [1, 2] and values(batch, "action") == [-1, -2]
+
+
+def test_a_policy_may_set_the_envs_state_and_read_flags():
+    for td in both_ways(lambda: CountTD(99), lambda td: echo(td).set(("state", "count"), 7.0 + td["done"])):
+        assert values(td, "next", "observation") == [8] * 6
+    for td in both_ways(CountTD, TensorDictModule(lambda first: first.float(), ["is_init"], ["action"])):
+        assert values(td, "action") == [1, 0, 0] * 2
+
+
+@pytest.mark.parametrize("make", [cartpole, dc.SerialEnv(2, cartpole)])
+def test_the_shortcut_for_a_bare_module_changes_nothing(make):
+    bare = TensorDictModule(torch.nn.Linear(4, 2), ["observation"], ["action"])
+    assert_equal(*(collect("in-process", make, policy, frames=60, seed=0)[0] for policy in (bare, lambda td: bare(td))))
+
+
+def test_action_specs_in_other_forms():
+    class Wrapped(CountTD):
+        def __init__(self):
+            super().__init__()
+            self.action_spec = dc.CompositeSpec(action=self.action_spec)
+
+    assert all(td["action"].shape == (6, 1) for policy in (None, echo) for td in both_ways(Wrapped, policy))
+    for_one_env = dc.RandomPolicy(cartpole().action_spec)
+    assert dc.SerialEnv(2, cartpole).rollout(3, for_one_env)["action"].shape == (2, 3, 2)
+
+
+def test_an_info_entry_that_is_an_int_at_reset_only():
+    [batch] = collect("in-process", lambda: dc.GymEnv("FrozenLake-v1", info_keys=["prob"]), frames=3)
+    assert batch["prob"][0] == 1 and values(batch, "next", "prob") == pytest.approx([1 / 3] * 3)
+
+
+def test_wrappers_that_hide_final_observations_are_refused():
+    import gym
+
+    def plain():
+        return gym.make("CartPole-v1", disable_env_checker=True)
+
+    for env in (
+        gym.wrappers.AutoResetWrapper(plain()),
+        gym.wrappers.TransformObservation(gym.vector.SyncVectorEnv([plain]), abs),
+        gymnasium.wrappers.vector.DictInfoToList(gymnasium.vector.SyncVectorEnv([Count])),
+    ):
+        with pytest.raises(ValueError, match=f"{type(env).__name__} .*final observations"):
+            dc.GymWrapper(env)
