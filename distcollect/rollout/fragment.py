@@ -41,7 +41,7 @@ class Block(NamedTuple):
     shape: Shape
     dtype: np.dtype
     offset: int
-    #: The sizes of its zstd frames, each an equal share of the array. Empty if it is stored as it is.
+    #: The sizes of its zstd frames, one for each row, or one for a tail. Empty if it is stored as it is.
     packed: tuple[int, ...] = ()
     #: An array of objects lies here instead.
     pickled: bytes = b""
@@ -66,12 +66,12 @@ def pack(recording: Recording, mode: str | None, allocate: Callable[[int], np.nd
     pieces: list[tuple[int, np.ndarray]] = []
     size = 0
 
-    def place(array: np.ndarray, compress: bool, frames: int) -> Block:
+    def place(array: np.ndarray, compress: bool, by_row: bool = True) -> Block:
         nonlocal size
         if array.dtype == OBJECT:
             return Block(array.shape, OBJECT, 0, pickled=cloudpickle.dumps(array))
         offset = size = aligned(size)
-        parts = [compression.compress(part) for part in np.split(array, frames)] if compress else [array]
+        parts = [compression.compress(part) for part in (array if by_row else [array])] if compress else [array]
         for part in parts:
             pieces.append((size, part))
             size += part.nbytes
@@ -80,8 +80,8 @@ def pack(recording: Recording, mode: str | None, allocate: Callable[[int], np.nd
     observations = {}
     for key, array in recording.observations.items():
         compress = compression.pays(array, mode)
-        observations[key] = place(array, compress, len(array)), place(recording.tails[key], compress, 1)
-    columns = {key: place(array, compression.pays(array, mode), len(array)) for key, array in recording.columns.items()}
+        observations[key] = place(array, compress), place(recording.tails[key], compress, by_row=False)
+    columns = {key: place(array, compression.pays(array, mode)) for key, array in recording.columns.items()}
     data = allocate(size)
     for offset, part in pieces:
         np.ndarray(part.shape, part.dtype, data, offset)[...] = part
@@ -97,26 +97,32 @@ def unpack(layout: Layout, data: np.ndarray, out: Arrays) -> None:
     for key, (block, tail_block) in layout.observations.items():
         now, following = out[key], out[("next", *key)]
         tail = np.empty((len(done) + len(rows), *now.shape[2:]), now.dtype)
-        _read(block, data, now)
-        _read(tail_block, data, tail)
-        # Objects are read twice, so that editing one under "next" leaves the following step's alone.
-        following[:, :-1] = (pickle.loads(block.pickled) if block.pickled else now)[:, 1:]
+        _read(block, data, now, following[:, :-1])
+        _read(tail_block._replace(shape=(1, *tail_block.shape)), data, tail[None])
         following[:, -1] = tail[: len(done)]
         following[rows, steps] = tail[len(done) :]
 
 
-def _read(block: Block, data: np.ndarray, out: np.ndarray) -> None:
+def _read(block: Block, data: np.ndarray, out: np.ndarray, later: np.ndarray | None = None) -> None:
+    """Fill `out`, and `later` with all but its first step."""
     if block.shape != out.shape:
         raise ValueError(f"a fragment holds an array of shape {list(block.shape)} in place of {list(out.shape)}")
-    if block.pickled:
-        out[...] = pickle.loads(block.pickled)
-    elif not block.packed:
-        out[...] = np.ndarray(block.shape, block.dtype, data, block.offset)
-    else:
+    if block.packed:
         offset = block.offset
-        for size, share in zip(block.packed, out.reshape(len(block.packed), -1), strict=True):
-            compression.decompress(data[offset : offset + size], share)
+        for row, size in zip(range(len(out)), block.packed, strict=True):
+            compression.decompress(data[offset : offset + size], out[row], None if later is None else later[row])
             offset += size
+        return
+
+    def stored() -> np.ndarray:
+        # Objects are unpickled each time, so that editing one under "next" leaves the following step's alone.
+        return (
+            pickle.loads(block.pickled) if block.pickled else np.ndarray(block.shape, block.dtype, data, block.offset)
+        )
+
+    out[...] = stored()
+    if later is not None:
+        later[...] = stored()[:, 1:]
 
 
 def size_of(forms: Forms) -> int:

@@ -48,7 +48,7 @@ def test_next_is_rebuilt_exactly(style, mode):
 def test_decompression_is_bounded_by_the_announced_size(size):
     memory = np.ones(2000, np.uint8)
     with pytest.raises(ValueError, match="should hold 1000 bytes"):
-        compression.decompress(np.frombuffer(zstandard.compress(bytes(size)), np.uint8), memory[:1000])
+        compression.decompress(np.frombuffer(zstandard.compress(bytes(size)), np.uint8), memory[:1000].reshape(5, 200))
     assert memory.all()
 
 
