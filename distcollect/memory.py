@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import mmap
 import os
 import tempfile
@@ -34,6 +35,12 @@ class Recycler:
     def __init__(self, keep: int = 4, pinned: bool = False) -> None:
         self._free: collections.deque[np.ndarray] = collections.deque(maxlen=keep)
         self._pinned = pinned
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        return (
+            np.empty(shape, dtype) if size < _SMALL or dtype.hasobject else self.take(size).view(dtype).reshape(shape)
+        )
 
     def take(self, size: int) -> np.ndarray:
         if size < _SMALL:

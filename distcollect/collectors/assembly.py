@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from distcollect.arrays import OBJECT, Arrays, Shape, nest, show, to_tensor
+from distcollect.arrays import Arrays, Shape, nest, show, to_tensor
 from distcollect.envs.base import FLAGS, blank
 from distcollect.memory import Recycler
 from distcollect.rollout.fragment import NEXT_DONE, Forms, size_of, unpack
@@ -59,10 +59,7 @@ class Draft:
             raise ValueError(f"a fragment does not hold the {frames} frames that were asked for")
         for key, (shape, dtype) in forms.items():
             shape = (self._slots, *shape)
-            if dtype == OBJECT:
-                self.arrays[key] = np.empty(shape, OBJECT)
-            else:
-                self.arrays[key] = self._memory.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+            self.arrays[key] = self._memory.array(shape, dtype)
         self._forms = forms
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from distcollect.arrays import conform
 from distcollect.envs import gym_backend, spaces
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.base import invoke
@@ -62,8 +63,9 @@ class GymWrapper(ArrayEnv):
             self.partial_resets, self.dummy_steps = self._vector.partial_resets, self._vector.dummy_steps
         # The usual env, with one array as its observation, takes the shortest path through `step_into`.
         plain = list(self._observations.paths.values()) == [()] and not (self._render or self._info_keys)
-        self._key, (self._shape, self._dtype) = next(iter(self.fields.items()))
-        self._plain = plain and self._dtype.kind != "O"
+        self._key, (self._shape, dtype) = next(iter(self.fields.items()))
+        self._dtype = dtype if plain and dtype.kind != "O" else None
+        self._tape_in_use: Tape | None = None
         self._box = spaces.kind(self._action_space) == "Box" and self._action_space.shape != ()
         self._index = spaces.kind(self._action_space) == "Discrete" and self._action_space.start == 0
 
@@ -88,7 +90,11 @@ class GymWrapper(ArrayEnv):
         result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("the env's reset must return (observation, info), as in gym 0.26 and gymnasium")
-        self._put(tape, first, t, result[0], result[1], False)
+        observation, info = result
+        if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
+            tape.obs[self._key][first, t] = observation
+        else:
+            self._put(tape, first, t, observation, info, False)
 
     def step_into(self, tape: Tape, t: int, actions: Any, first: int) -> Sequence[int]:
         if self._vector:
@@ -104,21 +110,24 @@ class GymWrapper(ArrayEnv):
                     break
                 observation, more, terminated, truncated, info = self.env.step(action)
                 reward = reward + more
-        if (
-            self._plain
-            and type(observation) is np.ndarray
-            and observation.shape == self._shape
-            and observation.dtype is self._dtype
-        ):
-            tape.obs[self._key][first, t + 1] = observation
+        if tape is not self._tape_in_use:
+            self._use(tape, first)
+        if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
+            self._observation_row[t + 1] = observation
         else:
             self._put(tape, first, t + 1, observation, info, True)
-        tape.reward[first, t] = reward.item() if type(reward) is np.ndarray else reward
+        self._reward_row[t] = reward if type(reward) is float else _number(reward)
         if terminated or truncated:
             tape.terminated[first, t] = bool(terminated)
             tape.truncated[first, t] = bool(truncated)
             return (first,)
         return ()
+
+    def _use(self, tape: Tape, row: int) -> None:
+        """Keep views of our row, which are quicker to write to than the whole columns."""
+        self._tape_in_use = tape
+        self._observation_row = tape.obs[self._key][row]
+        self._reward_row = tape.reward[row]
 
     def _put(self, tape: Tape, row: int, t: int, observation: Any, info: Any, stepped: bool) -> None:
         for key, value in self._observations.split(observation):
@@ -137,6 +146,12 @@ class GymWrapper(ArrayEnv):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _number(reward: Any) -> Any:
+    if getattr(reward, "ndim", 0) == 0 and not isinstance(reward, list | tuple | dict | None):
+        return float(reward)
+    return float(conform(("reward",), reward, (1,), np.dtype(np.float32))[0])
 
 
 def _find(env: Any, name: str) -> Any:

@@ -96,7 +96,8 @@ class Rollout:
             tape.truncated[cut, t] = True
             rows = sorted(rows + np.flatnonzero(cut).tolist())
         if rows:
-            self._finals.append((len(rows), {key: column[:, t + 1][rows] for key, column in tape.obs.items()}))
+            index = slice(rows[0], rows[0] + 1) if len(rows) == 1 else np.array(rows)  # a slice is much quicker
+            self._finals.append((len(rows), {key: column[index, t + 1].copy() for key, column in tape.obs.items()}))
             self._env.reset_into(tape, t + 1, rows, 0)
             self._begin(rows, t + 1)
         if limit is not None:

@@ -18,6 +18,7 @@ from distcollect.transport.messages import Job, Rendezvous
 _FOREVER = timedelta(days=365)
 _DATA, _END, _RECEIPT, _UNUSED = range(4)
 _NOTHING = torch.empty(0)
+_ONE_WRITE = 1 << 14  # bytes that a socket takes at once, and so are never partly sent
 
 
 class _ControlStore(dist.Store):
@@ -71,13 +72,14 @@ class GlooLink(Link):
         for work in self._sending:
             work.wait(_FOREVER)
         receipt = [self._group.recv([_NOTHING], self._peer, _RECEIPT)] if self._supervisor else []
-        parts = (torch.from_numpy(data), _DATA), (_NOTHING, _END)
+        parts = [(torch.from_numpy(data), _DATA)] + [(_NOTHING, _END)] * (len(data) > _ONE_WRITE)
         self._sending = receipt + [self._group.send([part], self._peer, tag) for part, tag in parts]
 
     def take(self, size: int, note: None) -> np.ndarray:
         data = self._memory.take(size)
         body = self._group.recv([torch.from_numpy(data)], self._peer, _DATA)
-        self._group.recv([_NOTHING], self._peer, _END).wait(_FOREVER)
+        if size > _ONE_WRITE:
+            self._group.recv([_NOTHING], self._peer, _END).wait(_FOREVER)
         body.wait(_FOREVER)
         if not self._supervisor:
             self._group.send([_NOTHING], self._peer, _RECEIPT).wait(_FOREVER)

@@ -20,6 +20,7 @@ from distcollect.transport.messages import (
     Job,
     Joined,
     Leaving,
+    Order,
     Parcel,
     Weights,
 )
@@ -38,7 +39,7 @@ class Peer:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._version: int | None = None
         self._reason: str | None = None
-        self._data_bytes = 0
+        self._data_bytes = self._queued = self._sent = 0
         self._over = self.left_as_planned = False
         self.hello: Hello | None = None
         self.thread = threading.Thread(target=self._run, name="distcollect-listener", daemon=True)
@@ -48,10 +49,20 @@ class Peer:
         return self._control.bytes_received + self._data_bytes
 
     def send(self, order: Credit | Call, weights: Weights | None) -> None:
-        """Queue an order, behind `weights` if the node needs them for it."""
+        """Send an order, behind `weights` if the node needs them for it. For one thread at a time."""
         if isinstance(order, Credit) and weights is not None and weights.version != self._version:
             self._version = weights.version
-            self._tasks.put(weights)
+            self._queue(weights)
+        if isinstance(order, Call) or self._sent < self._queued:
+            self._queue(order)
+            return
+        try:  # a few credits never fill the socket's buffer, and waking the clerk would cost more than sending one
+            self._control.send(order)
+        except OSError:
+            self.hang_up("its connection closed")
+
+    def _queue(self, order: Order) -> None:
+        self._queued += 1
         self._tasks.put(order)
 
     def hang_up(self, reason: str) -> None:
@@ -103,6 +114,7 @@ class Peer:
                     pass
                 elif isinstance(task, Weights | Credit | Call):
                     channel.send(task)
+                    self._sent += 1
                 elif (event := channel.unwrap(task)) and not self._over:
                     self._on_event(event)
                     self._data_bytes += task.size if isinstance(task, Parcel) else 0
