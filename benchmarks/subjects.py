@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -122,10 +123,12 @@ def vector_env(workload, cls):
 
 
 def _torchrl_env(workload):
-    from torchrl.envs import GymWrapper, MultiThreadedEnv
+    from torchrl.envs import GymWrapper, MultiThreadedEnv, set_gym_backend
 
     if workload.envpool:
-        return MultiThreadedEnv(workload.envs, workload.env_id, create_env_kwargs={"num_threads": 1})
+        # It pins legacy gym to read EnvPool's spaces, which are gymnasium's, and so fails unless we redirect it.
+        with mock.patch("torchrl.envs.libs.gym.set_gym_backend", lambda _: set_gym_backend("gymnasium")):
+            return MultiThreadedEnv(workload.envs, workload.env_id, create_env_kwargs={"num_threads": 1})
     options = {"categorical_action_encoding": workload.mlp is None}
     if workload.envs == 1:
         return GymWrapper(workload.plain_env(), **options)

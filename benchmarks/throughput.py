@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    multiprocessing.set_forkserver_preload(["benchmarks.subjects", "benchmarks.throughput"])
+    multiprocessing.set_forkserver_preload(["benchmarks.subjects", "matplotlib.figure"])
     with contextlib.closing(forkserver.Lease()):
         results = {WORKLOADS[key].name: measure(WORKLOADS[key], args) for key in args.workloads}
     args.out.mkdir(parents=True, exist_ok=True)

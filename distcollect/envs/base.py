@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,9 +51,6 @@ class EnvBase:
 
     observation_spec: Any
     action_spec: Any
-    reward_spec: Any
-    done_spec: Any
-    state_spec: Any
     action_key: str | Key = "action"
     _disturbed = False  # reset or stepped through this face, since a collector last looked
 
@@ -60,15 +58,18 @@ class EnvBase:
         self.device = torch.device("cpu" if device is None else device)
         self.batch_size = to_size(batch_size or ())
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "reward_spec":
-            return UnboundedContinuousTensorSpec((*self.batch_size, 1))
-        if name == "done_spec":
-            return DiscreteTensorSpec(2, (*self.batch_size, 1), dtype=torch.bool)
-        if name == "state_spec":
-            return CompositeSpec(shape=self.batch_size)
-        hint = ": call super().__init__()" if name in ("batch_size", "device") else ""
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
+    # Defaults that a subclass may assign over. A __getattr__ would slow every attribute in the stepping loop.
+    @cached_property
+    def reward_spec(self) -> Any:
+        return UnboundedContinuousTensorSpec((*self.batch_size, 1))
+
+    @cached_property
+    def done_spec(self) -> Any:
+        return DiscreteTensorSpec(2, (*self.batch_size, 1), dtype=torch.bool)
+
+    @cached_property
+    def state_spec(self) -> Any:
+        return CompositeSpec(shape=self.batch_size)
 
     def _reset(self, td: TensorDictBase | None) -> Any:
         """Start new episodes: in every env, or where the mask `td["_reset"]` is true."""

@@ -41,10 +41,26 @@ class Description:
         return Description(size, observations, env.action_spec, state, env.action_key, env.partial_resets)
 
 
+class _Described:
+    """An attribute that `_describe` sets when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: EnvBatch | None, owner: type) -> Any:
+        if batch is None:
+            return self
+        batch._describe()
+        return vars(batch)[self._name]
+
+
 class EnvBatch(ArrayEnv):
     """Starts on first use. It is pickled as its recipe, so every copy starts afresh."""
 
-    _DESCRIBED = ("batch_size", "observation_spec", "action_spec", "state_spec")
+    batch_size: Any = _Described()
+    observation_spec: Any = _Described()
+    action_spec: Any = _Described()
+    state_spec: Any = _Described()
 
     def __init__(
         self,
@@ -65,12 +81,6 @@ class EnvBatch(ArrayEnv):
         #: Whether it has been reset, stepped or seeded. Reading its specs does not count.
         self.started = False
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._DESCRIBED:
-            return super().__getattr__(name)
-        self._describe()
-        return vars(self)[name]
-
     def start(self) -> None:
         self.started = True
 
@@ -78,7 +88,7 @@ class EnvBatch(ArrayEnv):
         raise NotImplementedError
 
     def _adopt(self, parts: Sequence[Description]) -> None:
-        for name in self._DESCRIBED[1:]:
+        for name in ("observation_spec", "action_spec", "state_spec"):
             setattr(self, name, stack_specs([getattr(part, name) for part in parts]))
         self.batch_size = torch.Size((len(parts), *parts[0].batch_size))
         self.action_key = parts[0].action_key

@@ -37,9 +37,8 @@ class Rollout:
         self._actor = Actor(env, policy, device, counts_steps=options.max_frames_per_traj is not None)
         self._tape = Tape(env.fields, env.rows, self._capacity())
         self._all = list(range(env.rows))
-        self._age = np.zeros(
-            env.rows, np.int64
-        )  # each episode's length at the tape's step 0; negative if it began later
+        # Each episode's length at the tape's step 0; negative if it began later.
+        self._age = np.zeros(env.rows, np.int64)
         self._episodes = _Episodes(env.rows)
         self._finals: list[tuple[int, Arrays]] = []
         self._stop = -1  # the index of the observation that the next fragment starts from
