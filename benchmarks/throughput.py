@@ -81,11 +81,13 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(1)
     multiprocessing.set_forkserver_preload(["benchmarks.subjects", "matplotlib.figure"])
-    with contextlib.closing(forkserver.Lease()):
-        results = {WORKLOADS[key].name: measure(WORKLOADS[key], args) for key in args.workloads}
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "throughput.md").write_text(table(results))
-    chart(results, args.out / "throughput.png")
+    results = {}
+    with contextlib.closing(forkserver.Lease()):
+        for key in args.workloads:
+            results[WORKLOADS[key].name] = measure(WORKLOADS[key], args)
+            (args.out / "throughput.md").write_text(table(results))
+            chart(results, args.out / "throughput.png")
     print(table(results), f"\nWritten to {args.out}.")
 
 
