@@ -1,10 +1,16 @@
 import os
+import signal
 import sys
 
 import pytest
 
 from distcollect import forkserver
 from tests.helpers import ROOT
+
+
+def pytest_configure():
+    # A shell starts background commands with SIGINT ignored, and the programs that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -90,6 +90,16 @@ def workers_alive():
     return {child.pid for child in me.children(recursive=True) if alive(child.pid)} - {c.pid for c in me.children()}
 
 
+@contextlib.contextmanager
+def started(command, **options):
+    """A process that is killed on the way out, so that a failing test does not wait for it."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def python(*args, check=True, **options):
     result = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=280, **options)
     assert not (check and result.returncode), result.stdout + result.stderr

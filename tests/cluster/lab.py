@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.helpers import ROOT, SYSTEM_PATH, until
+from tests.helpers import ROOT, SYSTEM_PATH, started, until
 
 SCRIPT = ROOT / "tests/slurm-lab"
 NODES = [f"compute-node-with-long-name-{i}" for i in (1, 2, 3)]
@@ -38,19 +38,16 @@ class Lab:
 
     def _start(self, args, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen([SCRIPT, *map(str, args)], env=os.environ | self.environment, **(streams | options))
+        return started([SCRIPT, *map(str, args)], env=os.environ | self.environment, **(streams | options))
 
     def control(self, *args, check=True, **options):
         with self._start(args, **options) as process:
-            try:
-                output = process.communicate()[0]
-            finally:
-                process.kill()
+            output = process.communicate()[0]
         assert not (check and process.returncode), output
         return output
 
     def start(self, *command, **options):
-        """Start a command on the login host."""
+        """Run a command on the login host for the length of a `with` block."""
         return self._start(["exec", *command], **options)
 
     def run(self, *command, **options):
@@ -93,6 +90,6 @@ def scenario(name, *args):
 def enter_lab(module):
     """Outside a cluster: start one, run `module` again on its login host, and exit. Inside: return."""
     if "SLURM_LAB_DIR" not in os.environ or "SLURM_CONF" not in os.environ:
-        with Lab.running() as lab:
-            code = lab.start(sys.executable, "-m", module, *sys.argv[1:], stdout=None).wait()
+        with Lab.running() as lab, lab.start(sys.executable, "-m", module, *sys.argv[1:], stdout=None) as process:
+            code = process.wait()
         sys.exit(code)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import distcollect as dc
 from tests.fakes import Count
-from tests.helpers import alive, collect, collector, python, until, values, workers_alive
+from tests.helpers import alive, collect, collector, python, started, until, values, workers_alive
 
 LEARNER = """
 import os, sys, time
@@ -47,7 +47,7 @@ else:
 def test_however_the_learner_ends_nothing_remains(ending):
     shared = set(os.listdir("/dev/shm"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", LEARNER, ending], start_new_session=True, **pipes) as learner:
+    with started([sys.executable, "-c", LEARNER, ending], start_new_session=True, **pipes) as learner:
         assert learner.stdout.readline() == "ready\n"
         family = [child for child in psutil.Process(learner.pid).children(True) if os.getsid(child.pid) != learner.pid]
         assert len(family) == 15  # the fork server, 3 nodes, 7 workers and 4 envs
