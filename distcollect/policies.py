@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
-from distcollect.arrays import Key, as_key
+from distcollect.arrays import Key, as_key, show
 
 Policy = Callable[..., Any]
 
@@ -40,6 +41,12 @@ def missing_dimensions(spec: Any, batch_size: Sequence[int], env_spec: Any = Non
 
 def asks_for(policy: Policy | None, key: Key) -> bool:
     return key in map(as_key, getattr(policy, "in_keys", ()))
+
+
+def require_passed_on(key: Key, given: np.ndarray, returned: np.ndarray) -> None:
+    """An env may give a first recurrent state and pass it on, but a policy must not displace what a step changes."""
+    if given.dtype.kind != "O" and not np.array_equal(given, returned, equal_nan=given.dtype.kind == "f"):
+        raise ValueError(f"the policy wrote {show(('next', *key))}, which the env's step gives: use another key")
 
 
 def as_tensordict_policy(policy: Policy, observation_keys: Sequence[Key], action_key: Key) -> Policy:

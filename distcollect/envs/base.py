@@ -26,7 +26,14 @@ from distcollect.arrays import (
     show,
     to_tensor,
 )
-from distcollect.policies import Policy, RandomPolicy, as_tensordict_policy, asks_for, missing_dimensions
+from distcollect.policies import (
+    Policy,
+    RandomPolicy,
+    as_tensordict_policy,
+    asks_for,
+    missing_dimensions,
+    require_passed_on,
+)
 from distcollect.specs import (
     CompositeSpec,
     Device,
@@ -133,7 +140,7 @@ class EnvBase:
             if asks_for(policy, IS_INIT) and IS_INIT not in observed:
                 td.set(IS_INIT, done)
             with torch.no_grad():
-                td = self.step(act(td))
+                td = self._step_with_state(act(td))
             steps.append({key: own_copy(value) for key, value in flatten(td, size).items()})
             done = td.get(("next", "done"))
             if len(steps) == max_steps or (break_when_any_done and done.any()):
@@ -147,6 +154,20 @@ class EnvBase:
             column = np.stack([step[key] if key in step else blank_like(value) for step in steps], 1)
             columns[key] = to_tensor(column.reshape(size + column.shape[1:]))
         return self._on_device(nest(columns, (*size, len(steps)), [*(None for _ in size), "time"]))
+
+    def _step_with_state(self, td: TensorDictBase) -> TensorDictBase:
+        """`step`, keeping the recurrent state that a policy wrote under `"next"`."""
+        if (state := td.pop("next", None)) is None:
+            return self.step(td)
+        size, state = tuple(self.batch_size), state.exclude(*FLAGS, REWARD)
+        given = self._rows(td, "step")
+        td = self.step(td)
+        returned = flatten(td.get("next"), size)
+        goes_on = ~returned[DONE][:, 0]
+        for key in given.keys() & returned.keys() & dict(leaves(state)).keys():
+            require_passed_on(key, given[key][goes_on], returned[key][goes_on])
+        td.get("next").update(state)
+        return td
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of each env object behind this one."""

@@ -14,7 +14,14 @@ from distcollect.arrays import Arrays, Key, as_key, leaves, nest, own_copy, show
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.base import FLAGS, IS_INIT, REWARD, blank
 from distcollect.envs.tape import Tape
-from distcollect.policies import Policy, RandomPolicy, as_tensordict_policy, asks_for, missing_dimensions
+from distcollect.policies import (
+    Policy,
+    RandomPolicy,
+    as_tensordict_policy,
+    asks_for,
+    missing_dimensions,
+    require_passed_on,
+)
 from distcollect.specs import leaf_specs
 
 STEP_COUNT = ("step_count",)
@@ -62,6 +69,8 @@ class Actor:
 
     def act(self, tape: Tape, t: int, age: np.ndarray) -> Any:
         """The decoded actions for step `t`. At step 0 of the tape, each row's episode was `age` steps old."""
+        if t and self._state:  # now, as the policy is about to write over what the last step returned
+            self.check_state(tape, t - 1, t)
         inputs = {key: tape.read(key, slice(None), t) for key in tape.obs}
         for key, value in self._state.items():
             self.columns[key][:, t] = value
@@ -146,14 +155,11 @@ class Actor:
         for key, value in self._state.items():
             value[rows] = tape.read(key, rows, t) if key in tape.obs else blank((), value.dtype)
 
-    def check_state(self, tape: Tape, steps: int) -> None:
-        """An env may give a first recurrent state, but the policy must not displace a real observation."""
+    def check_state(self, tape: Tape, start: int, stop: int) -> None:
         for key in self._state.keys() & tape.obs.keys():
-            column, goes_on = tape.obs[key][:, : steps + 1], ~(tape.terminated | tape.truncated)[:, :steps]
-            if column.dtype.kind != "O" and (column[:, 1:] != column[:, :-1])[goes_on].any():
-                raise ValueError(
-                    f"the policy wrote {show(('next', *key))}, which the env's step gives: use another key"
-                )
+            column = tape.obs[key][:, start : stop + 1]
+            goes_on = ~(tape.terminated[:, start:stop] | tape.truncated[:, start:stop])
+            require_passed_on(key, column[:, :-1][goes_on], column[:, 1:][goes_on])
 
 
 def _direct_keys(policy: Any, inputs: Arrays, written: Arrays) -> tuple[list[Key], list[Key]] | None:

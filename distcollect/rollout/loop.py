@@ -64,7 +64,7 @@ class Rollout:
                 if (ended or t >= self._alarm) and self._boundary(t, ended):
                     break
         self._stop = t + 1
-        actor.check_state(tape, self._stop)
+        actor.check_state(tape, t if drawn is None else 0, self._stop)  # the steps that `act` has not checked
         recording = self._finish(*self._gather())
         age += t + 1
         return recording

@@ -81,6 +81,42 @@ def test_an_env_may_give_the_first_recurrent_state():
         assert values(td, "steps") == values(td, "action") == [5, 6, 7] * 2
 
 
+class Carrier(CountTD):
+    """Has the policy's recurrent state in its own, and pays it as the reward, as well as passing it on."""
+
+    def __init__(self, lengths=3):
+        super().__init__(lengths)
+        self.state_spec["steps"] = self.action_spec
+
+    def _reset(self, td):
+        return super()._reset(td).set("steps", torch.zeros(self.lengths.shape))
+
+    def _step(self, td):
+        return super()._step(td).update({"steps": td["steps"], "reward": td["steps"]})
+
+
+@pytest.mark.parametrize("steps", [1, 2, 6])
+def test_an_env_may_read_the_recurrent_state_and_pass_it_on(steps):
+    whole = torch.cat(collect("in-process", lambda: Carrier([3, 2]), remember, frames=2 * steps, batches=6 // steps), 1)
+    for td in (whole, Carrier([3, 2]).rollout(6, remember, False)):
+        for row, expected in zip(td, ([0, 1, 2] * 2, [0, 1] * 3), strict=True):
+            assert values(row, "steps") == values(row, "action") == values(row, "next", "reward") == expected
+            assert values(row, "next", "steps") == [count + 1 for count in expected]
+
+
+@pytest.mark.parametrize("frames", [1, 3])  # the third step ends the episode, and so shows nothing
+@pytest.mark.parametrize("warm_up", [0, 3])
+@pytest.mark.parametrize("key", [("observation",), ("state", "count")])
+def test_a_policy_cannot_displace_what_the_env_changes(key, frames, warm_up):
+    def policy(td):
+        return echo(td).set(("next", *key), td[key] + 1)
+
+    with pytest.raises(dc.WorkerError, match="which the env's step gives"):
+        collect("in-process", CountTD, policy, frames=frames, init_random_frames=warm_up)
+    with pytest.raises(ValueError, match="which the env's step gives"):
+        CountTD().rollout(frames, policy)
+
+
 def test_a_policy_cannot_displace_observations():
     with pytest.raises(dc.WorkerError, match="which the env's step gives"):
         collect("in-process", Count, lambda td: echo(td).set(("next", "observation"), torch.zeros(1)), frames=2)
