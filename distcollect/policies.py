@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -45,7 +46,11 @@ def asks_for(policy: Policy | None, key: Key) -> bool:
 
 def require_passed_on(key: Key, given: np.ndarray, returned: np.ndarray) -> None:
     """An env may give a first recurrent state and pass it on, but a policy must not displace what a step changes."""
-    if given.dtype.kind != "O" and not np.array_equal(given, returned, equal_nan=given.dtype.kind == "f"):
+    if given.dtype.kind == "O":  # objects need not define ==
+        same = cloudpickle.dumps(given.tolist()) == cloudpickle.dumps(returned.tolist())
+    else:
+        same = np.array_equal(given, returned, equal_nan=given.dtype.kind == "f")
+    if not same:
         raise ValueError(f"the policy wrote {show(('next', *key))}, which the env's step gives: use another key")
 
 

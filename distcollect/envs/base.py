@@ -163,9 +163,8 @@ class EnvBase:
         given = self._rows(td, "step")
         td = self.step(td)
         returned = flatten(td.get("next"), size)
-        goes_on = ~returned[DONE][:, 0]
-        for key in given.keys() & returned.keys() & dict(leaves(state)).keys():
-            require_passed_on(key, given[key][goes_on], returned[key][goes_on])
+        for key in returned.keys() & dict(leaves(state)).keys():
+            require_passed_on(key, given.get(key, blank_like(returned[key])), returned[key])
         td.get("next").update(state)
         return td
 

@@ -45,6 +45,7 @@ class Actor:
         self.columns: Arrays = {}
         self._outputs: Arrays = {}
         self._state: Arrays = {}
+        self.recurrent = False
         self._direct: tuple[list[Key], list[Key]] | None = None
 
     def draw(self, tape: Tape, age: np.ndarray) -> Any:
@@ -69,8 +70,6 @@ class Actor:
 
     def act(self, tape: Tape, t: int, age: np.ndarray) -> Any:
         """The decoded actions for step `t`. At step 0 of the tape, each row's episode was `age` steps old."""
-        if t and self._state:  # now, as the policy is about to write over what the last step returned
-            self.check_state(tape, t - 1, t)
         inputs = {key: tape.read(key, slice(None), t) for key in tape.obs}
         for key, value in self._state.items():
             self.columns[key][:, t] = value
@@ -129,7 +128,7 @@ class Actor:
             self.columns[key] = blank((tape.rows, tape.steps, *value.shape[1:]), value.dtype)
             if key[0] == "next":
                 self.columns.setdefault(key[1:], blank(self.columns[key].shape, value.dtype))
-                self._state[key[1:]] = value
+                self._state[key[1:]], self.recurrent = value, True
         for key in self._state:  # a first state, the env's or the policy's own; from now on it is an input
             if key in written or key in inputs:
                 self.columns[key][:, 0] = written.pop(key) if key in written else tape.obs[key][:, 0]
@@ -155,11 +154,10 @@ class Actor:
         for key, value in self._state.items():
             value[rows] = tape.read(key, rows, t) if key in tape.obs else blank((), value.dtype)
 
-    def check_state(self, tape: Tape, start: int, stop: int) -> None:
+    def check_state(self, tape: Tape, t: int) -> None:
+        """Call this straight after step `t`, before a reset or the policy writes over what it returned."""
         for key in self._state.keys() & tape.obs.keys():
-            column = tape.obs[key][:, start : stop + 1]
-            goes_on = ~(tape.terminated[:, start:stop] | tape.truncated[:, start:stop])
-            require_passed_on(key, column[:, :-1][goes_on], column[:, 1:][goes_on])
+            require_passed_on(key, tape.obs[key][:, t], tape.obs[key][:, t + 1])
 
 
 def _direct_keys(policy: Any, inputs: Arrays, written: Arrays) -> tuple[list[Key], list[Key]] | None:

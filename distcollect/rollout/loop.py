@@ -61,10 +61,11 @@ class Rollout:
                 drawn = [select(drawn, t) for t in range(tape.steps)]
             for t in range(tape.steps):
                 ended = step(tape, t, actor.act(tape, t, age) if drawn is None else drawn[t], 0)
+                if actor.recurrent:
+                    actor.check_state(tape, t)
                 if (ended or t >= self._alarm) and self._boundary(t, ended):
                     break
         self._stop = t + 1
-        actor.check_state(tape, t if drawn is None else 0, self._stop)  # the steps that `act` has not checked
         recording = self._finish(*self._gather())
         age += t + 1
         return recording

@@ -8,7 +8,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import distcollect as dc
-from tests.fakes import Const, Count, CountTD, cartpole, echo, remember
+from tests.fakes import Const, Count, CountTD, Wordy, cartpole, echo, remember
 from tests.helpers import assert_equal, collect, collector, values
 
 NET = Const(1.0)
@@ -81,6 +81,19 @@ def test_an_env_may_give_the_first_recurrent_state():
         assert values(td, "steps") == values(td, "action") == [5, 6, 7] * 2
 
 
+def test_an_env_may_give_a_first_recurrent_state_that_is_no_tensor():
+    class Primed(CountTD):
+        def _reset(self, td):
+            return super()._reset(td).set_non_tensor("said", "a")
+
+    def policy(td):
+        return echo(td).set_non_tensor(("next", "said"), td["said"] + "b")
+
+    for td in both_ways(Primed, policy):
+        assert td.get("said").tolist() == ["a", "ab", "abb"] * 2
+        assert td.get(("next", "said")).tolist() == ["ab", "abb", "abbb"] * 2
+
+
 class Carrier(CountTD):
     """Has the policy's recurrent state in its own, and pays it as the reward, as well as passing it on."""
 
@@ -104,17 +117,39 @@ def test_an_env_may_read_the_recurrent_state_and_pass_it_on(steps):
             assert values(row, "next", "steps") == [count + 1 for count in expected]
 
 
-@pytest.mark.parametrize("frames", [1, 3])  # the third step ends the episode, and so shows nothing
+@pytest.mark.parametrize("length", [1, 3])  # with 1, every next observation is a final one
+@pytest.mark.parametrize("frames", [1, 3])
 @pytest.mark.parametrize("warm_up", [0, 3])
 @pytest.mark.parametrize("key", [("observation",), ("state", "count")])
-def test_a_policy_cannot_displace_what_the_env_changes(key, frames, warm_up):
+def test_a_policy_cannot_displace_what_the_env_changes(key, frames, warm_up, length):
     def policy(td):
         return echo(td).set(("next", *key), td[key] + 1)
 
     with pytest.raises(dc.WorkerError, match="which the env's step gives"):
-        collect("in-process", CountTD, policy, frames=frames, init_random_frames=warm_up)
+        collect("in-process", lambda: CountTD(length), policy, frames=frames, init_random_frames=warm_up)
     with pytest.raises(ValueError, match="which the env's step gives"):
-        CountTD().rollout(frames, policy)
+        CountTD(length).rollout(frames, policy)
+
+
+def test_a_policy_cannot_displace_non_tensor_observations():
+    def policy(td):
+        return echo(td).set_non_tensor(("next", "text"), "from the policy")
+
+    with pytest.raises(dc.WorkerError, match="'text'.*use another key"):
+        collect("in-process", Wordy, policy, frames=2)
+    with pytest.raises(ValueError, match="'text'.*use another key"):
+        dc.GymWrapper(Wordy()).rollout(2, policy)
+
+
+def test_a_policy_cannot_displace_what_only_the_step_gives():
+    class Scored(CountTD):
+        def _step(self, td):
+            return super()._step(td).set("steps", torch.tensor([9.0]))
+
+    with pytest.raises(dc.WorkerError, match="which the env's step gives"):
+        collect("in-process", Scored, remember, frames=1)
+    with pytest.raises(ValueError, match="which the env's step gives"):
+        Scored().rollout(1, remember)
 
 
 def test_a_policy_cannot_displace_observations():
