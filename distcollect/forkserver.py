@@ -69,7 +69,11 @@ class _Client:
         if self.server is not None and self.requests is not None:
             self.requests.close()
             self.server.terminate()
-            self.server.wait()
+            self.server.send_signal(signal.SIGCONT)  # a stopped one must still end its children
+            try:
+                self.server.wait(5)
+            except subprocess.TimeoutExpired:  # it waits for a killed child that is stuck in the kernel, as on NFS
+                self.server.kill()
             self.requests = self.server = None
 
 

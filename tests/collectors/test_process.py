@@ -73,6 +73,22 @@ print(psutil.Process().children())
     assert python("script.py").stdout == "once\n[2, 5]\n[]\n"
 
 
+def test_shutdown_ends_a_stopped_fork_server_and_its_stopped_children(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import faulthandler, psutil, distcollect as dc
+from tests.fakes import Count
+collector = dc.DistributedDataCollector([Count], frames_per_batch=2, launcher="mp")
+next(collector)
+family = psutil.Process().children(recursive=True)
+for process in family:
+    process.suspend()
+faulthandler.dump_traceback_later(60, exit=True)
+collector.shutdown()
+print(len(family), [process for process in family if process.is_running()])
+""")
+    assert python("script.py").stdout == "2 []\n"
+
+
 @pytest.mark.parametrize("kind", ["multi-sync", "dist-async", "rpc-async"])
 def test_a_dropped_collector_frees_its_processes_threads_and_files(kind):
     def usage():
