@@ -35,10 +35,10 @@ from distcollect.transport.messages import (
     Reply,
     Weights,
 )
+from distcollect.waiting import next_notice
 
 log = logging.getLogger("distcollect")
 T = TypeVar("T")
-_FIRST_NOTICE = 30.0  # seconds of waiting before the first word of it; later ones come at doubling intervals
 
 
 class Crew(Protocol):
@@ -186,14 +186,14 @@ class Engine:
     def _wait(self, what: str, ready: Callable[[], T | None]) -> T:
         """With the lock held, wait until `ready` gives something."""
         began = time.monotonic()
-        notice = _FIRST_NOTICE
+        notice = next_notice(0)
         while True:
             self.check()
             if result := ready():
                 return result
             if (waited := time.monotonic() - began) >= notice:
                 log.warning("waited %.0f s for %s: %s", waited, what, self.crew.describe(self.scheduler.busy()))
-                notice += min(notice, 600)
+                notice += next_notice(notice)
             self._changed.wait(notice - waited)
 
     def check(self) -> None:

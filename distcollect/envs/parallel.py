@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import traceback
 import weakref
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
+from select import POLLIN, poll
 from typing import Any
 
 import cloudpickle
@@ -28,6 +30,9 @@ from distcollect.errors import WorkerError
 from distcollect.hardware import share_cpus
 from distcollect.seeding import seed_globals, spawn_seeds
 from distcollect.specs import leaf_specs
+from distcollect.waiting import next_notice
+
+log = logging.getLogger("distcollect")
 
 
 class EnvProcessLost(WorkerError):
@@ -151,7 +156,7 @@ class _Children:
             for i, request in requests.items():
                 self._pipes[i].send_bytes(request)
             for i in requests:
-                replies[i] = self._pipes[i].recv()
+                replies[i] = self._reply(i, method)
         except (EOFError, ConnectionError):
             ending = self._processes[i].wait(2)
             self.close()
@@ -163,6 +168,15 @@ class _Children:
             if error:
                 raise WorkerError(f"env {i} of a ParallelEnv raised:\n{error}")
         return {i: result for i, (result, _) in replies.items()}
+
+    def _reply(self, i: int, method: str) -> Any:
+        poller = poll()  # much quicker than the pipe's own
+        poller.register(self._pipes[i], POLLIN)
+        waited = 0.0
+        while not poller.poll(1000 * next_notice(waited)):
+            waited += next_notice(waited)
+            log.warning("waited %.0f s for env %d of a ParallelEnv to finish its %s", waited, i, method)
+        return self._pipes[i].recv()
 
 
 def _stop(owner: int, pipes: list[Connection], processes: list[forkserver.Process]) -> None:

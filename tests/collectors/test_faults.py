@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import signal
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import distcollect as dc
-from distcollect.collectors import engine
+from distcollect import waiting
 from distcollect.launch.local import LocalLauncher
 from distcollect.transport.group import GlooLink
 from tests.fakes import Breaks, Const, Count, Stamped, cartpole, echo
@@ -168,9 +169,17 @@ def test_min_nodes_starts_without_a_late_node():
 
 
 def test_a_long_wait_says_what_it_waits_for(monkeypatch, caplog):
-    monkeypatch.setattr(engine, "_FIRST_NOTICE", 0.3)
+    monkeypatch.setattr(waiting, "_FIRST_NOTICE", 0.3)
     collect("dist-sync", [Count, lambda: Count(delay=1)], frames=1)
     assert any("for a batch: node 1 (job" in line and line.endswith("is collecting") for line in caplog.messages)
+
+
+def test_a_parallel_env_names_the_env_that_it_waits_for(monkeypatch, caplog):
+    with contextlib.closing(dc.ParallelEnv(2, Count, [{}, {"delay": 1}])) as env:
+        env.reset()
+        monkeypatch.setattr(waiting, "_FIRST_NOTICE", 0.3)
+        assert values(env.rollout(1), "next", "observation") == [2, 2]
+    assert any(line.endswith("for env 1 of a ParallelEnv to finish its step") for line in caplog.messages)
 
 
 def test_nodes_that_disagree_are_named():

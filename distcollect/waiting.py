@@ -1,0 +1,10 @@
+"""When a wait with no limit says what it is waiting for."""
+
+from __future__ import annotations
+
+_FIRST_NOTICE = 30.0
+
+
+def next_notice(waited: float) -> float:
+    """The seconds until the next notice: they come at doubling intervals, of at most 10 minutes."""
+    return min(max(waited, _FIRST_NOTICE), 600)
