@@ -72,6 +72,7 @@ def test_every_kind_of_loss_is_recovered_from(kind, caplog):
             fault(running_nodes(running)[count % 2], workers[count % 4])
             while running.stats()["restarts"] < count:
                 train()
+        running.call_env("__setattr__", "delay", 0)
         while ledger.frames < running.total_frames:
             train()
         assert running.next() is None and running.stats()["restarts"] == len(faults)
