@@ -10,17 +10,21 @@ import torch
 _SHARE = "DISTCOLLECT_CPUS"
 
 
+def _at_most(count: int, *variables: str) -> int:
+    limits = (os.environ.get(name, "") for name in variables)
+    return max(1, min([count, *(int(limit) for limit in limits if limit.isdigit())]))
+
+
 def cpu_budget() -> int:
     """The CPUs given to this process. Not every cluster binds a job to those that it asked for."""
-    limits = (os.environ.get(name, "") for name in (_SHARE, "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
-    return max(1, min([len(os.sched_getaffinity(0)), *(int(limit) for limit in limits if limit.isdigit())]))
+    return _at_most(len(os.sched_getaffinity(0)), _SHARE, "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
 
 
 def share_cpus(processes: int) -> None:
     """Size this process, and those that it starts, as one of `processes` that share the budget."""
     share = max(1, cpu_budget() // processes)
     os.environ[_SHARE] = str(share)
-    torch.set_num_threads(share)
+    torch.set_num_threads(_at_most(share, "OMP_NUM_THREADS"))  # torchrun sets it, as its ranks share the CPUs
 
 
 def parse_device(name: str, value: Any) -> torch.device:

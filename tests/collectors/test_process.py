@@ -133,7 +133,8 @@ def test_collectors_coexist_with_each_other_and_the_users_process_group(monkeypa
         dist.destroy_process_group()
 
 
-def test_workers_stay_inside_the_affinity_and_size_their_threads():
+def test_workers_stay_inside_the_affinity_and_size_their_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
     with collector("dist-sync", [Count], frames=2) as running:
         assert running.call_env("threads") == [(len(allowed), allowed)]
@@ -145,3 +146,12 @@ def test_workers_stay_inside_the_affinity_and_size_their_threads():
     finally:
         os.sched_setaffinity(0, allowed)
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("kind", ["multi-sync", "dist-sync"])
+@pytest.mark.parametrize("limit", [1, 9999])
+def test_omp_num_threads_caps_a_workers_threads(kind, limit, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(limit))
+    allowed = os.sched_getaffinity(0)
+    with collector(kind, [Count], frames=2) as running:
+        assert running.call_env("threads") == [(min(limit, len(allowed)), allowed)]
