@@ -46,8 +46,8 @@ def asks_for(policy: Policy | None, key: Key) -> bool:
 
 def require_passed_on(key: Key, given: np.ndarray, returned: np.ndarray) -> None:
     """An env may give a first recurrent state and pass it on, but a policy must not displace what a step changes."""
-    if given.dtype.kind == "O":  # objects need not define ==
-        same = cloudpickle.dumps(given.tolist()) == cloudpickle.dumps(returned.tolist())
+    if given.dtype.kind == "O":  # objects need not define ==; one at a time, as a pickle records which are shared
+        same = list(map(cloudpickle.dumps, given.flat)) == list(map(cloudpickle.dumps, returned.flat))
     else:
         same = np.array_equal(given, returned, equal_nan=given.dtype.kind == "f")
     if not same:

@@ -5,6 +5,7 @@ import threading
 import gymnasium
 import pytest
 import torch
+from tensordict import NonTensorData, NonTensorStack
 from tensordict.nn import TensorDictModule
 
 import distcollect as dc
@@ -92,6 +93,24 @@ def test_an_env_may_give_a_first_recurrent_state_that_is_no_tensor():
     for td in both_ways(Primed, policy):
         assert td.get("said").tolist() == ["a", "ab", "abb"] * 2
         assert td.get(("next", "said")).tolist() == ["ab", "abb", "abbb"] * 2
+
+
+def test_an_env_may_pass_on_a_copy_of_state_that_its_rows_share():
+    first = {"plan": 1}
+
+    class Copies(CountTD):
+        def _reset(self, td):
+            return super()._reset(td).set("note", NonTensorData(first, batch_size=self.batch_size))
+
+        def _step(self, td):
+            copies = [NonTensorData(dict(note)) for note in td.get("note").tolist()]
+            return super()._step(td).set("note", NonTensorStack(*copies))
+
+    def policy(td):
+        return echo(td).set(("next", "note"), NonTensorData({"plan": 2}, batch_size=td.batch_size))
+
+    for td in both_ways(lambda: Copies([3, 3]), policy):
+        assert [row[:3] for row in td.get("note").tolist()] == [[first, {"plan": 2}, {"plan": 2}]] * 2
 
 
 class Carrier(CountTD):
