@@ -183,6 +183,18 @@ def test_a_parallel_env_names_the_env_that_it_waits_for(monkeypatch, caplog):
     assert any(line.endswith("for env 1 of a ParallelEnv to finish its step") for line in caplog.messages)
 
 
+def test_ctrl_c_ends_a_parallel_env_that_never_returns():
+    with contextlib.closing(dc.ParallelEnv(2, Count, [{}, {"delay": 1e6}])) as env:
+        td = env.reset().set("action", env.action_spec.zero())
+        assert len(workers_alive()) == 2
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            env.step(td)
+        assert not workers_alive()
+        with pytest.raises(dc.WorkerError, match="was interrupted"):
+            env.step(td)
+
+
 def test_nodes_that_disagree_are_named():
     with pytest.raises(ValueError, match=r"for 'observation' worker . gives shape \[[14]\].* gives shape \[[14]\]"):
         collect("dist-sync", [Count, cartpole], frames=2)
