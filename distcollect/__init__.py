@@ -1,23 +1,9 @@
 """Collect reinforcement-learning experience on a SLURM cluster, or on one machine."""
 
 from distcollect.collectors.distributed import DistributedDataCollector, DistributedSyncDataCollector, RPCDataCollector
+from distcollect.collectors.evaluator import Evaluator
 from distcollect.collectors.local import MultiaSyncDataCollector, MultiSyncDataCollector, SyncDataCollector
-from distcollect.delayed import submitit_delayed_launcher
-from distcollect.envs.base import EnvBase
-from distcollect.envs.brax import BraxEnv
-from distcollect.envs.check import check_env
-from distcollect.envs.creator import EnvCreator
-from distcollect.envs.dm_control import DMControlEnv
-from distcollect.envs.envpool import MultiThreadedEnv
-from distcollect.envs.gym import GymEnv, GymWrapper
-from distcollect.envs.gym_backend import set_gym_backend
-from distcollect.envs.jumanji import JumanjiEnv
-from distcollect.envs.parallel import ParallelEnv
-from distcollect.envs.serial import SerialEnv
-from distcollect.errors import LaunchError, WorkerError
-from distcollect.launch.parameters import DEFAULT_SLURM_CONF, DEFAULT_SLURM_CONF_MAIN
-from distcollect.policies import RandomPolicy
-from distcollect.specs import (
+from distcollect.data.specs import (
     BinaryDiscreteTensorSpec,
     BoundedTensorSpec,
     CompositeSpec,
@@ -25,8 +11,27 @@ from distcollect.specs import (
     MultiDiscreteTensorSpec,
     NonTensorSpec,
     OneHotDiscreteTensorSpec,
+    TensorSpec,
     UnboundedContinuousTensorSpec,
 )
+from distcollect.envs.base import EnvBase
+from distcollect.envs.check import check_env
+from distcollect.envs.creator import EnvCreator
+from distcollect.envs.libs.brax import BraxEnv
+from distcollect.envs.libs.dm_control import DMControlEnv
+from distcollect.envs.libs.envpool import MultiThreadedEnv
+from distcollect.envs.libs.gym.backend import set_gym_backend
+from distcollect.envs.libs.gym.wrapper import GymEnv, GymWrapper
+from distcollect.envs.libs.jumanji import JumanjiEnv
+from distcollect.envs.libs.pettingzoo.wrapper import PettingZooWrapper
+from distcollect.envs.parallel import ParallelEnv
+from distcollect.envs.serial import SerialEnv
+from distcollect.launch.delayed import submitit_delayed_launcher
+from distcollect.launch.options import add_slurm_argument
+from distcollect.launch.parameters import DEFAULT_SLURM_CONF, DEFAULT_SLURM_CONF_MAIN
+from distcollect.learner.normalisers import RewardScaler, RunningNorm
+from distcollect.util.errors import LaunchError, WorkerError
+from distcollect.worker.random_actions import RandomPolicy
 
 __version__ = "0.1.0"
 
@@ -54,6 +59,7 @@ __all__ = [
     "DistributedSyncDataCollector",
     "EnvBase",
     "EnvCreator",
+    "Evaluator",
     "GymEnv",
     "GymWrapper",
     "JumanjiEnv",
@@ -67,13 +73,18 @@ __all__ = [
     "NonTensorSpec",
     "OneHotDiscreteTensorSpec",
     "ParallelEnv",
+    "PettingZooWrapper",
     "RPCCollector",
     "RPCDataCollector",
     "RandomPolicy",
+    "RewardScaler",
+    "RunningNorm",
     "SerialEnv",
     "SyncDataCollector",
+    "TensorSpec",
     "UnboundedContinuousTensorSpec",
     "WorkerError",
+    "add_slurm_argument",
     "check_env",
     "set_gym_backend",
     "submitit_delayed_launcher",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from distcollect import DistributedDataCollector, GymEnv
+from distcollect import DistributedDataCollector, GymEnv, add_slurm_argument
 
 
 class ReplayBuffer:
@@ -38,7 +38,8 @@ class EpsilonGreedy(nn.Module):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--launcher", default="mp")
-parser.add_argument("--total_frames", "--total-frames", type=int, default=40_000)
+parser.add_argument("--total_frames", "--total-frames", type=float, default=40_000)
+add_slurm_argument(parser)
 args = parser.parse_args()
 
 torch.set_num_threads(1)
@@ -55,6 +56,7 @@ with DistributedDataCollector(
     init_random_frames=1000,
     update_after_each_batch=True,
     launcher=args.launcher,
+    slurm_kwargs=args.slurm_kwargs,
 ) as collector:
     for batch in tqdm(collector, unit="batch"):
         replay.extend(batch)

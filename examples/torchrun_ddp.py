@@ -10,11 +10,12 @@ from torch import nn
 from torch.distributions import Categorical
 from tqdm import tqdm
 
-from distcollect import DistributedSyncDataCollector, GymEnv, SerialEnv
+from distcollect import DistributedSyncDataCollector, GymEnv, SerialEnv, add_slurm_argument
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--launcher", default="mp")
-parser.add_argument("--total_frames", "--total-frames", type=int, default=51_200, help="for each rank")
+parser.add_argument("--total_frames", "--total-frames", type=float, default=51_200, help="for each rank")
+add_slurm_argument(parser)
 args = parser.parse_args()
 
 dist.init_process_group("gloo")  # collectors use private groups, and leave this one alone
@@ -34,6 +35,7 @@ with DistributedSyncDataCollector(
     total_frames=args.total_frames,
     seed=rank,  # the same seed would give every rank the same data
     launcher=args.launcher,
+    slurm_kwargs=args.slurm_kwargs,
 ) as collector:
     for batch in tqdm(collector, unit="batch", disable=rank > 0):
         returns, goes_on = batch["next", "reward"][..., 0], ~batch["next", "done"][..., 0]

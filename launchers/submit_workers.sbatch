@@ -3,6 +3,7 @@
 #
 # Submit it from the project's folder, or change the paths below. Arguments go to the Python script.
 #SBATCH --job-name=learner
+#SBATCH --ntasks=1
 #SBATCH --cpus-per-task=2
 #SBATCH --time=1:00:00
 set -euo pipefail

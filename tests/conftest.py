@@ -1,20 +1,33 @@
+import importlib
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
-from distcollect import forkserver
-from tests.helpers import ROOT
+from distcollect.util import forkserver
+
+# Not in tests/__init__.py, which every worker imports in order to unpickle the fakes.
+pytest.register_assert_rewrite("tests.oracle", "tests.helpers", "tests.agents", "tests.envs.libs.plain_pettingzoo")
+ROOT = Path(__file__).parents[1]
 
 
 def pytest_configure():
+    importlib.import_module("tests.helpers")  # which notes the real PATH, before `_session` hides it
     # A shell starts background commands with SIGINT ignored, and the programs that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs a GPU")
+    parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no GPU")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"the GPU tests need a CUDA device, and torch {torch.__version__} sees none")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 import distcollect as dc
@@ -28,6 +29,15 @@ _CLASSES = {
 }
 
 
+def sampled(cases, *, quick):
+    """Parameters of which only those in `quick` run under `make test`. The rest are marked `full`."""
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.full)
+        for case in cases
+    ]
+
+
 def collector(kind, factory, policy=None, *, frames, batches=None, **options):
     """A collector of any kind, with two nodes unless `factory` is a list, and `frames` from each in a batch."""
     factories = factory if isinstance(factory, list) else [factory] * 2
@@ -38,6 +48,15 @@ def collector(kind, factory, policy=None, *, frames, batches=None, **options):
         return dc.SyncDataCollector(factories[0], policy, **options)
     cls, defaults = _CLASSES[kind]
     return cls(factories, policy, **(defaults | options))
+
+
+def episode_collector(kind, factory, policy=None, *, episodes, **options):
+    """Like `collector`, for batches of so many whole episodes."""
+    factories = factory if isinstance(factory, list) else [factory] * 2
+    if kind == "in-process":
+        return dc.SyncDataCollector(factories[0], policy, trajs_per_batch=episodes, **options)
+    cls, defaults = _CLASSES[kind]
+    return cls(factories, policy, trajs_per_batch=episodes, **(defaults | options))
 
 
 def collect(*args, batches=1, **options):

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 
@@ -8,16 +9,26 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/environments.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/getting-started.md",
+        "docs/environments.md",
+        "docs/episodes.md",
+        "docs/normalisation.md",
+        pytest.param("docs/agents.md", marks=pytest.mark.full),
+    ],
+)
 def test_code_blocks_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
     exec("\n".join(blocks), {"__name__": "__main__"})
 
 
-def test_links_lead_somewhere():
+def test_links_within_the_project_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
@@ -26,6 +37,7 @@ def test_links_lead_somewhere():
                 ]
 
 
-def test_the_reference_has_every_public_name():
+def test_the_reference_is_what_the_signatures_and_docstrings_say():
     reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in dc.__all__ if name not in reference] == []
+    assert reference == runpy.run_path(ROOT / "docs/make_api.py")["render"](), "run `make docs`"
+    assert [name for name in dc.__all__ if not re.search(rf"(?m)^### {name}$|`{name}`", reference)] == []

@@ -1,11 +1,12 @@
-import os
+"""What needs a real GPU. `make test-gpu` runs these, and one GPU is enough."""
 
 import pytest
 import torch
 
 import distcollect as dc
 from tests.fakes import Const, Count
-from tests.helpers import collect, collector, values
+from tests.helpers import collect, collector, python, values
+from tests.util.test_devices import Wide
 
 pytestmark = [
     pytest.mark.full,
@@ -44,19 +45,76 @@ def test_the_policy_and_batches_on_a_gpu(kind, options):
     assert_follows_pushes(kind, Count, **options)
 
 
-def test_nccl(monkeypatch):
-    # NCCL refuses two ranks on one GPU unless it takes them for two hosts. Nodes copy the environment at launch.
-    launch = dc.DistributedDataCollector._launch
+def test_async_batches_are_not_overwritten_while_the_gpu_is_busy():
+    with collector("multi-async", [Wide], frames=2, storing_device="cuda:0") as running:
+        batches, matrix = [], torch.ones(8192, 8192, device="cuda:0")
+        for _ in range(20):
+            for _ in range(10):  # a copy has to queue behind this work
+                matrix @ matrix
+            batches.append(next(running))
+    observations = torch.cat([batch["observation"] for batch in batches]).cpu()
+    assert (observations == torch.arange(1, 41)[:, None]).all()
 
-    def as_another_host(self, count):
-        os.environ["NCCL_HOSTID"] = "node"
-        launch(self, count)
-        os.environ["NCCL_HOSTID"] = "learner"
 
-    monkeypatch.setenv("NCCL_HOSTID", "learner")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(dc.DistributedDataCollector, "_launch", as_another_host)
-    assert_follows_pushes("dist-sync", [Count], backend="nccl", collector_kwargs={"device": "cuda:0"}, max_restarts=0)
+class Loose(Const):
+    def __init__(self):
+        super().__init__(1.0)
+        self.scale, self.offsets = torch.tensor(2.0, device="cuda:0"), [torch.ones(1, device="cuda:0")]
+
+    def forward(self, observation):
+        assert self.scale.device == self.offsets[0].device == observation.device
+        return observation * self.scale + self.offsets[0]
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cpu"])
+@pytest.mark.parametrize("kind", ["in-process", "multi-sync"])
+def test_a_policys_loose_tensors_move_with_it(kind, device):
+    policy = Loose().cuda()
+    [batch] = collect(kind, [Count], policy, frames=3, device=device)
+    assert values(batch, "action") == [3, 5, 7] and policy.scale.is_cuda
+
+
+LEARNER_WITHOUT_A_GPU = """
+import os, torch, distcollect as dc
+from tests.fakes import Count
+
+class Simulator(Count):
+    def __init__(self):
+        super().__init__()
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+
+    def state(self):
+        return torch.arange(3, device="cuda:0")
+
+visible, os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0"), ""
+with dc.MultiSyncDataCollector([Simulator], frames_per_batch=1) as collector:
+    print(torch.cuda.device_count(), *collector.call_env("state"))
+"""
+
+
+def test_a_result_of_call_env_reaches_a_learner_without_a_gpu():
+    assert python("-c", LEARNER_WITHOUT_A_GPU).stdout == "0 tensor([0, 1, 2])\n"
+
+
+# NCCL refuses two ranks on one GPU unless it takes them for two hosts. Nodes inherit `os.environ`, while NCCL in the
+# learner reads what `putenv` has set. It does so once, which is why this runs in a new process.
+LEARNER_OVER_NCCL = """
+import os, signal
+os.environ.update(NCCL_HOSTID="node", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+os.putenv("NCCL_HOSTID", "learner")
+from tests.test_gpu import Count, assert_follows_pushes, collector, values
+
+options = dict(backend="nccl", collector_kwargs={"device": "cuda:0"})
+assert_follows_pushes("dist-sync", [Count], max_restarts=0, **options)
+with collector("dist-sync", [Count], frames=3, **options) as running:
+    next(running)
+    os.kill(running.stats()["nodes"][0]["pid"], signal.SIGKILL)
+    print(values(next(running), "observation"), running.stats()["restarts"])
+"""
+
+
+def test_nccl_carries_weights_and_fragments_and_a_nodes_death_is_a_loss():
+    assert python("-c", LEARNER_OVER_NCCL).stdout.splitlines()[-1] == "[1.0, 2.0, 3.0] 1"
 
 
 def test_brax_on_a_gpu():

@@ -1,5 +1,6 @@
 """Our batches and collectors with TorchRL's parts."""
 
+import gymnasium
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -9,19 +10,6 @@ from tests.fakes import Count, cartpole, echo
 from tests.helpers import collect, rows, values
 
 pytestmark = pytest.mark.full
-
-
-def test_current_class_names_are_aliases():
-    assert (dc.Collector, dc.MultiSyncCollector, dc.MultiAsyncCollector) == (
-        dc.SyncDataCollector,
-        dc.MultiSyncDataCollector,
-        dc.MultiaSyncDataCollector,
-    )
-    assert (dc.DistributedCollector, dc.DistributedSyncCollector, dc.RPCCollector) == (
-        dc.DistributedDataCollector,
-        dc.DistributedSyncDataCollector,
-        dc.RPCDataCollector,
-    )
 
 
 def test_ppo_parts_take_our_batches_unchanged():
@@ -97,3 +85,15 @@ def test_a_torchrl_env_with_random_discrete_actions(categorical):
     action = batch["action"] if categorical else batch["action"].argmax(-1)
     assert torch.equal(batch["next", "observation"][..., 1] > batch["observation"][..., 1], action == 1)
     assert batch["next", "terminated"].any()
+
+
+def test_a_task_starts_torchrls_gym_env_as_it_starts_the_plain_one():
+    from torchrl.envs import GymEnv, StepCounter, TransformedEnv
+
+    def make():
+        return TransformedEnv(GymEnv("CartPole-v1"), StepCounter())
+
+    tasks = [{"seed": 3}, {"seed": 4, "options": {"low": 0.1, "high": 0.15}}]
+    with dc.SyncDataCollector(make, trajs_per_batch=2, tasks=tasks) as running:
+        starts = next(running)["observation"][:, 0].tolist()
+    assert starts == [gymnasium.make("CartPole-v1").reset(**task)[0].tolist() for task in tasks]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import oldest_versions
 from tests.helpers import ROOT, SYSTEM_PATH, python
 
 pytestmark = pytest.mark.full
@@ -16,6 +17,11 @@ pytestmark = pytest.mark.full
 
 def run(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_oldest_versions_are_the_lower_bounds():
+    assert oldest_versions.pins("python") == ["python=3.10"] and oldest_versions.pins("torch") == ["pytorch-cpu==2.6"]
+    assert {"torch==2.6", "tensordict==0.14.3", "pytest==8"} <= set(oldest_versions.pins("packages"))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,203 +1,171 @@
-"""What all collectors share: their common arguments and every public member."""
+"""The public members that all collectors share."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import os
-import secrets
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from signal import SIGUSR1
 from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 
-from distcollect.collectors import assembly, checkpoint, checks
-from distcollect.collectors.engine import Crew, Engine, Topology, results
-from distcollect.collectors.meter import Meter
-from distcollect.collectors.versions import PushRule, Versions
-from distcollect.envs.creator import EnvCreator, one_each
-from distcollect.envs.serial import EnvBatch, as_factory
-from distcollect.envs.shipping import Context, ship
-from distcollect.hardware import parse_device, require_device
-from distcollect.policies import Policy
-from distcollect.rollout.loop import RolloutOptions
-from distcollect.rollout.weights import Weighted
-from distcollect.specs import Device
-from distcollect.transport.messages import Job, Limits, LinkSpec, WorkerSpec
+from distcollect.collectors.plan import NodeSpecs, Plan
+from distcollect.collectors.requeue import RequeueOnSignal
+from distcollect.learner.built_policies import BuiltPolicies
+from distcollect.learner.engine import Engine, MakePool
+from distcollect.learner.run import OutOfTasks, Run, TimedOut
+from distcollect.learner.supply import WeightSupply
+from distcollect.learner.versions import Versions
+from distcollect.util import checks
+from distcollect.util.pickling import serialize
+from distcollect.worker.random_actions import RandomPolicy
 
 Self = TypeVar("Self", bound="BaseCollector")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a public class decides."""
-
-    entries: Sequence[Any]  # one for each node
-    devices: Sequence[Sequence[torch.device]]  # for each node's workers
-    topology: Topology
-    make_crew: Callable[[Engine], Crew]
-    limits: Limits = Limits(0, 30, None, 300)  # noqa: RUF009 - frozen
-    link: LinkSpec | None = None  # None: the worker is in this process
-    compression: str | None = None
-    max_lag: int | None = 0
-    push_rule: PushRule = lambda batches, age: False
-    min_nodes: int | None = None
+#: How soon a wait for a batch notices the signal of `requeue_on_signal`.
+_SIGNAL_CHECK_SECONDS = 0.2
 
 
 class BaseCollector:
-    #: The folder with this run's job files and node logs, if it has nodes.
+    """An iterator over batches. The constructor starts the workers and returns, and the first batch waits for them.
+
+    Attributes:
+        frames_per_batch: The number of frames in each batch, or None if batches hold whole episodes.
+        trajs_per_batch: The number of episodes in each batch, or None if batches hold frames.
+        total_frames: The number of frames in the whole run, or -1 if it is endless.
+        run_dir: The folder with this run's status, job files and node logs, if it has nodes.
+    """
+
     run_dir: Path | None = None
 
-    def __init__(
-        self,
-        plan: Plan,
-        policy: Policy | None,
-        *,
-        frames_per_batch: int,
-        total_frames: int = -1,
-        seed: int | None = None,
-        max_frames_per_traj: int | None = -1,
-        init_random_frames: int | None = -1,
-        reset_at_each_iter: bool = False,
-        split_trajs: bool | None = False,
-        postproc: Callable[[TensorDictBase], Any] | None = None,
-        exploration_type: Any = "random",
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-        storing_device: Device = "cpu",
-        exploration_mode: Any = None,  # this and the next are TorchRL 0.2's
-        reset_when_done: bool = True,
-    ) -> None:
-        checks.choice("reset_when_done", reset_when_done, (True,))
-        for name, value in (("policy", policy), ("postproc", postproc)):
-            if value is not None and (not callable(value) or isinstance(value, type)):
-                raise TypeError(f"{name} must be None or a callable on TensorDicts, such as a module, not {value!r}")
-        self.frames_per_batch = checks.integer("frames_per_batch", frames_per_batch, 1)
-        envs = math.lcm(*(entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in plan.entries))
-        checks.shares_evenly(self.frames_per_batch, plan.topology.slots * envs)
-        self.total_frames = self._whole_batches(checks.optional_integer("total_frames", total_frames, 1))
-        self._warm_up = checks.optional_integer("init_random_frames", init_random_frames, 0) or 0
-        self._split, self._postproc = bool(split_trajs), postproc
-        self._storing_device = require_device("storing_device", parse_device("storing_device", storing_device))
-        self._min_nodes = len(plan.entries) if plan.min_nodes is None else plan.min_nodes
-        options = RolloutOptions(
-            checks.optional_integer("max_frames_per_traj", max_frames_per_traj, 1),
-            bool(reset_at_each_iter),
-            checks.exploration(exploration_mode or exploration_type),
-        )
-        entropy = secrets.randbits(128) if seed is None else checks.integer("seed", seed, 0)
+    def __init__(self, *, plan: Plan, make_pool: MakePool) -> None:
+        # Tensors that are made in inference mode cannot be written outside it, as a worker in this process would.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            self._start(plan=plan, make_pool=make_pool)
 
-        remote = plan.link is not None
-        weighted = Weighted(policy)
-        keywords = one_each("create_env_kwargs", create_env_kwargs, len(plan.entries))
-        creators = [EnvCreator(as_factory(entry), kwargs) for entry, kwargs in zip(plan.entries, keywords, strict=True)]
-        self._factories = [ship("create_env_fn", creator) if remote else creator for creator in creators]
-        self._job = Job(
-            workers=(),
-            policy=ship("policy", weighted) if remote else weighted.private_copy(),
-            context=Context.capture() if remote else None,
-            frames=self.frames_per_batch // plan.topology.slots,
-            options=options,
-            compression=plan.compression,
-            limits=plan.limits,
-            link=plan.link or LinkSpec("none"),
-            build_seed=(entropy,),
+    def _start(self, *, plan: Plan, make_pool: MakePool) -> None:
+        policy, settings = plan.collect.policy, plan.batch_settings()
+        self.frames_per_batch: int | None = settings.frames_per_batch
+        self.trajs_per_batch: int | None = settings.trajs_per_batch
+        self.total_frames: int = -1 if settings.total_frames is None else settings.total_frames
+        has_factory, built = plan.collect.policy_factory is not None, BuiltPolicies()
+        source = plan.weights_source()
+        supply = WeightSupply(source=source, built=built if has_factory else None)
+        acts_randomly = not has_factory and (policy is None or isinstance(policy, RandomPolicy))
+        self._pushes_change_nothing = not supply.forms and not acts_randomly
+        self._is_sync = plan.topology.nodes_share_batches
+        self._specs = NodeSpecs(plan=plan, policy=plan.workers_policy(source))
+        self._requeue: RequeueOnSignal | None = None
+        self._engine = Engine(
+            make_pool=make_pool,
+            topology=plan.topology,
+            spec=self._specs.common,
+            policies=built,
+            max_lag=plan.max_lag,
+            max_restarts=plan.workers.max_restarts,
+            pin_memory=settings.storing_device.type == "cuda",
         )
-        self._devices, self._topology = plan.devices, plan.topology
-        self._versions = Versions(weighted, plan.push_rule)
-        self._trajectories = assembly.Trajectories()
-        self._meter = Meter(plan.topology.workers, self._job.frames)
-        self._frames = self._batches = 0
-        self._started = False
-        self._engine = Engine(plan.topology, self._job, plan.max_lag, pinned=self._storing_device.type == "cuda")
-        weakref.finalize(self, _close_dropped, self._engine, os.getpid())
+        self._run = Run(
+            engine=self._engine,
+            versions=Versions(supply=supply, rule=plan.push_rule),
+            topology=plan.topology,
+            settings=settings,
+            tasks=plan.tasks(),
+            min_nodes=plan.min_nodes or len(plan.entries),
+        )
+        weakref.finalize(self, _close_dropped, self._run, os.getpid())
         with self._or_shut_down():
-            self._engine.crew = plan.make_crew(self._engine)
-            self._engine.resources.callback(self._engine.crew.close)
             self._launch(len(plan.entries))
-            self._engine.check()
-
-    def _whole_batches(self, total: int | None) -> int:
-        if total is None:
-            return -1
-        rounded = -(-total // self.frames_per_batch) * self.frames_per_batch
-        if rounded != total:
-            message = f"total_frames={total} is not a multiple of frames_per_batch={self.frames_per_batch}"
-            warnings.warn(f"{message}, so {rounded} frames will be collected", stacklevel=4)
-        return rounded
+            self._engine.raise_if_ended()
 
     def _launch(self, count: int) -> None:
-        jobs = []
-        for node in range(self._engine.nodes, self._engine.nodes + count):
-            entry = node % len(self._factories)
-            devices = enumerate(self._devices[entry], node * self._topology.workers)
-            jobs.append(
-                replace(self._job, workers=tuple(WorkerSpec(id, self._factories[entry], on) for id, on in devices))
-            )
-        self._engine.add(jobs)
+        first = self._engine.dispatcher.nodes
+        self._engine.add_nodes([self._specs.of(node) for node in range(first, first + count)])
 
     @contextlib.contextmanager
     def _or_shut_down(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self.shutdown()
+        except (TimedOut, OutOfTasks):
+            raise
+        except BaseException as error:
+            self._run.close(error)
             raise
 
     @property
     def num_workers(self) -> int:
         """The number of entries in `create_env_fn`, with those that `add_nodes` added."""
-        return self._engine.nodes
+        return self._engine.dispatcher.nodes
 
     @property
     def policy_version(self) -> int:
         """The version that was current when the latest batch was asked for."""
-        return self._versions.version
+        return self._run.versions.number
 
     def __iter__(self: Self) -> Self:
         return self
 
     def __next__(self) -> TensorDictBase:
-        if self._frames == self.total_frames:
+        return self._next_batch(deadline=math.inf)
+
+    def next(self, timeout: float | None = None) -> TensorDictBase | None:
+        """The next batch, or None once `total_frames` or all `tasks` have been delivered.
+
+        Args:
+            timeout: After this many seconds, raise `TimeoutError` and leave the collector running. The next call gets
+                that same batch, and pushes made meanwhile go to the one after it. The wait for nodes counts too. The
+                in-process collector ignores it.
+        """
+        if timeout is not None and (
+            isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and timeout >= 0)
+        ):
+            raise ValueError(f"timeout must be a number of seconds, such as 60, or None, not {timeout!r}")
+        try:
+            return next(self) if timeout is None else self._next_batch(deadline=time.monotonic() + timeout)
+        except StopIteration:
+            return None
+        except TimedOut:
+            awaited = self._engine.describe_wait()
+            raise TimeoutError(f"no batch came within timeout={timeout:g} s: {awaited}") from None
+
+    def _next_batch(self, *, deadline: float) -> TensorDictBase:
+        if self._run.is_finished():
             self.shutdown()
             raise StopIteration
-        with self._or_shut_down():
-            if not self._started:
-                self._start()
-            asked_at = time.perf_counter()
-            weights = self._versions.commit(self._batches)
-            draft, leading = self._engine.collect(self.policy_version, weights)
-            arrays = assembly.finish(draft, self._trajectories)
-        self._frames += self.frames_per_batch
-        self._batches += 1
-        self._meter.count(asked_at, self.policy_version, draft.sources.values())
-        if self._split:
-            arrays = assembly.split_trajectories(arrays)
-            leading = arrays[assembly.MASK].shape[1:2]
-        batch = assembly.to_batch(arrays, leading, self._storing_device)
-        return batch if self._postproc is None else self._postproc(batch)
-
-    def _start(self) -> None:
-        self._started = True
-        self._engine.wait_for_nodes(self._min_nodes)
-        batches = None if self.total_frames < 0 else (self.total_frames - self._frames) // self.frames_per_batch
-        self._engine.scheduler.plan(batches, -(-max(0, self._warm_up - self._frames) // self.frames_per_batch))
-
-    def next(self) -> TensorDictBase | None:
-        """The next batch, or None once `total_frames` have been delivered."""
-        return next(self, None)
+        while True:
+            pause_at = deadline
+            if self._requeue is not None:
+                if self._requeue.is_due:
+                    self._requeue.carry_out(shutdown=self.shutdown)
+                pause_at = min(deadline, time.monotonic() + _SIGNAL_CHECK_SECONDS)
+            try:
+                with self._or_shut_down():
+                    batch = self._run.collect(deadline=pause_at)
+            except TimedOut:
+                if pause_at == deadline:
+                    raise
+            except OutOfTasks:
+                self.shutdown()
+                raise StopIteration from None
+            else:
+                return self._run.deliver(batch)
 
     def __len__(self) -> int:
         """The number of batches in the whole run, those before a resume included."""
-        if self.total_frames < 0:
+        if (left := self._run.batches_left()) is None:
+            if self.trajs_per_batch is not None:
+                raise TypeError("a collector of whole episodes has a length only if its tasks have one")
             raise TypeError("an endless collector has no length: set total_frames")
-        return self._batches + (self.total_frames - self._frames) // self.frames_per_batch
+        return self._run.progress.batches + left
 
     def __bool__(self) -> bool:
         return True
@@ -205,109 +173,163 @@ class BaseCollector:
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, error: BaseException | None = None, traceback: object = None) -> None:
+        self._run.note_ending(error)
         self.shutdown()
 
     def shutdown(self) -> None:
-        """End all workers and jobs. It also happens at the end of iteration, on an error, and at exit."""
-        self._engine.close()
+        """End all workers and jobs. A signal handler may call this.
 
-    def update_policy_weights_(self, weights: Any = None) -> None:
-        """Take a snapshot of the policy's weights, or of `weights`, to become the next version."""
-        self._versions.push(weights)
+        It also happens at the end of iteration, at the end of a `with` block, on an error or Ctrl-C during a wait for
+        a batch, when the collector is dropped, and at exit.
+        """
+        self._run.close()
+
+    def update_policy_weights_(
+        self, weights: nn.Module | Mapping[str, Any] | TensorDictBase | None = None, strict: bool = True
+    ) -> None:
+        """Push the weights: take a snapshot, which becomes the next version when the next batch is asked for.
+
+        Args:
+            weights: A module, a state dict or a TensorDict to copy. None copies the policy's own weights.
+            strict: Whether `weights` must name every tensor of `policy`. With False the others keep their last pushed
+                value. Unknown names are always refused.
+        """
+        if self._pushes_change_nothing and weights is None:
+            warnings.warn(
+                "the policy has no parameters or buffers, so a push changes nothing in the workers", stacklevel=2
+            )
+        self._run.versions.push(weights, strict=checks.flag("strict", strict))
 
     def set_seed(self, seed: int) -> int:
-        """Seed every env and policy stream, before the first batch."""
+        """Seed every env and the policy's sampling, before the first batch. Returns `seed`.
+
+        Args:
+            seed: A whole number of at least 0.
+        """
         self._require_unstarted("set_seed")
-        self._engine.entropy = checks.integer("seed", seed, 0)
+        self._engine.dispatcher.entropy = checks.integer("seed", seed, 0)
         return seed
 
     def _require_unstarted(self, method: str) -> None:
-        if self._started:
+        if self._run.has_started:
             raise RuntimeError(f"{method} must be called before the first batch: make a new collector")
 
     def state_dict(self) -> dict[str, Any]:
-        """What a new collector needs to go on from the latest batch. Envs are not saved."""
-        return {
-            "format_version": checkpoint.FORMAT_VERSION,
-            "frames": self._frames,
-            "batches": self._batches,
-            "entropy": str(self._engine.entropy),
-            "generation": self._engine.generation,
-            "next_traj_id": self._trajectories.next_id,
-            **self._versions.state(self._batches),
-        }
+        """What a new collector needs to go on from the last delivered batch. Envs are not saved.
+
+        That holds during a wait for a batch too, as in a signal handler, and after `shutdown`.
+        """
+        return self._run.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Resume, before the first batch. The workers get the saved weights; your own policy is left alone."""
+        """Resume, before the first batch. The workers get the saved weights, and your own policy is left alone.
+
+        Args:
+            state_dict: What `state_dict()` returned, from a collector of any class and with any number of nodes.
+        """
         self._require_unstarted("load_state_dict")
-        state = checkpoint.validated(state_dict)
-        frames, remaining = state["frames"], self.total_frames - state["frames"]
-        if self.total_frames >= 0 and (remaining < 0 or remaining % self.frames_per_batch):
-            raise ValueError(
-                f"the checkpoint is at frame {frames}, from which batches of frames_per_batch={self.frames_per_batch} "
-                f"do not lead to total_frames={self.total_frames}: change one of the two"
-            )
-        self._versions.load(state)
-        self._frames, self._batches = frames, state["batches"]
-        self._trajectories.next_id = state["next_traj_id"]
-        self._engine.entropy, self._engine.generation = int(state["entropy"]), state["generation"] + 1
+        self._run.load(state_dict)
+
+    def requeue_on_signal(self, save: Callable[[], Any], signal: int | str = SIGUSR1) -> None:
+        """Let the script outlive its own job's time limit.
+
+        After the signal, as soon as the script is in `next()`, the collector calls `save()`, shuts down, requeues this
+        SLURM job and exits. Outside a job it saves and exits. Call this from the main thread.
+
+        Args:
+            save: Writes a checkpoint that includes `state_dict()`. It takes no arguments.
+            signal: The signal that the job asks for, as `#SBATCH --signal=B:USR1@120` does.
+        """
+        self._requeue = RequeueOnSignal(save=save, number=signal)
 
     def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method, or read an attribute, of every running env between fragments: one result for each."""
-        pickled = ship("call_env's arguments", (name, args, kwargs))
+        """Call a method, or read an attribute, of every running env between fragments: one result for each.
+
+        An exception in that method is raised as a `WorkerError`, and leaves the collector running.
+
+        Args:
+            name: The method or attribute.
+            *args: The method's arguments.
+            **kwargs: Its keyword arguments.
+        """
+        return self._call("call_env", name, args, kwargs, lasts=False)
+
+    def configure_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """A `call_env` that lasts, as for a curriculum: one result for each running env.
+
+        The latest call of each name is repeated on replacements and added nodes before their first step, and is saved
+        in `state_dict()` for a resume. A call that raises is not kept.
+
+        Args:
+            name: The method.
+            *args: The method's arguments.
+            **kwargs: Its keyword arguments.
+        """
+        return self._call("configure_env", name, args, kwargs, lasts=True)
+
+    def _call(self, method: str, name: str, args: Any, kwargs: Any, *, lasts: bool) -> list[Any]:
+        pickled = serialize(f"{method}'s arguments", (name, args, kwargs))
         with self._or_shut_down():
-            if not self._started:
-                self._engine.wait_for_nodes(self._min_nodes)
-            replies = self._engine.call(pickled)
-        return results(name, replies)
+            replies = self._run.call(name, pickled, lasts=lasts)
+        return self._run.results(f"{method}({name!r})", replies)
+
+    def pop_episodes(self) -> list[dict[str, Any]]:
+        """A dict for each trajectory that has ended in the delivered batches since the last call, oldest first.
+
+        The newest 10,000 are kept, or a whole batch's if that is more.
+
+        Returns:
+            return: The sum of its rewards. It is a list for a vector reward.
+            returns: Only if there are groups of agents: each group's, agent by agent.
+            length: Its number of steps.
+            traj_id: As in `("collector", "traj_ids")`.
+            worker_id: The worker that ran it.
+            policy_version: That of its last step.
+            end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" by the collector for another
+                reason, at either end; or "lost" with its worker, in which case only its delivered steps count.
+            info: The numbers and strings of its last step's info, in nested dicts too.
+        """
+        return self._run.pop_episodes()
 
     def stats(self) -> dict[str, Any]:
-        """Figures about the run so far, and about each node."""
-        return self._meter.report(self._frames, self._engine)
+        """Figures about the run so far.
+
+        Returns:
+            frames: Those delivered, before a resume too.
+            frames_per_second: From the first credit to the latest batch, so without the queue and the start-up.
+            bytes_received: From all nodes, after compression.
+            wait_seconds: The time that the learner has spent waiting for batches.
+            policy_lag: The largest in the latest batch.
+            restarts: How often a node or worker has been replaced, or has handed over to its successor.
+            episodes: How many have ended, before a resume too. Lost ones do not count, and cut ones only under
+                `reset_at_each_iter`.
+            episodes_dropped: How many `pop_episodes` will never give, because it was not called in time.
+            episode_returns: The returns of the last 100 that count, newest last. A vector reward is summed.
+            episode_lengths: Their lengths.
+            nodes: A dict for each node, with `node`, `host`, `pid`, `job_id`, `log`, `frames`, `frames_per_second`,
+                `restarts`, `queue_reason`, `seconds_left` until its time limit, and `state`: "pending", "starting",
+                "building", "running", "lost" or "stopped". What is not known is None. Its `busy_seconds` are those that
+                its workers, added up, spent on the delivered frames: a dict with "env", "policy" and "packing".
+        """
+        return self._run.stats()
 
     def add_nodes(self, count: int = 1) -> None:
-        """Grow an async run. The new nodes take the entries of `create_env_fn` in turn."""
-        if self._topology.sync:
+        """Grow an async run. The new nodes take the entries of `create_env_fn` in turn.
+
+        Args:
+            count: How many nodes to add.
+        """
+        if self._is_sync:
             raise ValueError("add_nodes needs an async collector (sync=False): a sync batch has a row for each node")
-        self._engine.check()
+        self._engine.raise_if_ended()
         self._launch(checks.integer("count", count, 1))
 
 
-def _close_dropped(engine: Engine, owner: int) -> None:
+def _close_dropped(run: Run, owner: int) -> None:
     if os.getpid() != owner:  # a forked child, such as a DataLoader's
         return
     if threading.current_thread().name.startswith("distcollect"):  # the garbage collector ran in a thread to be joined
-        threading.Thread(target=engine.close).start()
+        threading.Thread(target=run.close).start()
     else:
-        engine.close()
-
-
-def supervision(
-    max_restarts: int, heartbeat_timeout: float, fragment_timeout: float | None, startup_timeout: float
-) -> Limits:
-    return Limits(
-        checks.integer("max_restarts", max_restarts, 0),
-        checks.seconds("heartbeat_timeout", heartbeat_timeout),
-        None if fragment_timeout is None else checks.seconds("fragment_timeout", fragment_timeout),
-        checks.seconds("startup_timeout", startup_timeout),
-    )
-
-
-def lag_bound(max_policy_lag: int | None, sync: bool) -> int | None:
-    if max_policy_lag is None:
-        return 0 if sync else None
-    return checks.integer("max_policy_lag", max_policy_lag, 0)
-
-
-def push_rule(update_after_each_batch: bool, max_weight_update_interval: int | None) -> PushRule:
-    interval = checks.optional_integer("max_weight_update_interval", max_weight_update_interval, 0)
-    if update_after_each_batch and interval is not None:
-        raise ValueError("update_after_each_batch=True leaves no use for max_weight_update_interval: set that to -1")
-    return lambda batches, age: update_after_each_batch or (interval is not None and age >= interval)
-
-
-def entry_list(create_env_fn: Any) -> list[Any]:
-    if not isinstance(create_env_fn, list | tuple) or not create_env_fn:
-        raise TypeError(f"create_env_fn must be a list of env factories, such as [make_env] * 4, not {create_env_fn!r}")
-    return list(create_env_fn)
+        run.close()

@@ -2,145 +2,246 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import socket
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
 
-from distcollect.collectors.base import BaseCollector, Plan, entry_list, lag_bound, push_rule, supervision
-from distcollect.collectors.engine import Engine, Topology
+from distcollect.collectors.base import BaseCollector
+from distcollect.collectors.options import (
+    CollectOptions,
+    EnvSource,
+    Keywords,
+    PolicyOrWeights,
+    PushOptions,
+    WorkerOptions,
+)
+from distcollect.collectors.plan import Plan, entry_list, push_rule, worker_devices
+from distcollect.collectors.surface import public_collector
+from distcollect.data.specs import Device
+from distcollect.envs.batch import as_factory
 from distcollect.envs.creator import is_env, one_each
-from distcollect.envs.serial import as_factory
-from distcollect.errors import WorkerError
-from distcollect.fleet import Fleet
-from distcollect.hardware import parse_device, require_device
 from distcollect.launch.local import LocalLauncher
-from distcollect.memory import Recycler
-from distcollect.policies import Policy
-from distcollect.seeding import PrivateGenerators
-from distcollect.specs import Device
-from distcollect.transport.messages import Job, LinkSpec, Order
-from distcollect.worker import Worker
+from distcollect.learner.topology import Topology
+from distcollect.supervise.fleet import Fleet, name_worker
+from distcollect.supervise.in_process import InProcessPool
+from distcollect.transport.messages import Event, LinkSpec
+from distcollect.util.hardware import parse_device, require_device
+from distcollect.worker.policies import Policy
 
 
-class _InProcess:
-    """A crew of one worker, which runs in the caller's thread and leaves the caller's random streams alone."""
-
-    def __init__(self, engine: Engine, device: torch.device) -> None:
-        self._emit = engine.on_event
-        self._generators = PrivateGenerators(device)
-        self._worker: Worker | None = None
-
-    @contextlib.contextmanager
-    def _user_code(self) -> Iterator[None]:
-        try:
-            with self._generators:
-                yield
-        except Exception as error:
-            raise WorkerError(f"worker 0 (in this process) failed: {traceback.format_exc()}") from error
-
-    def add(self, jobs: list[Job]) -> None:
-        with self._user_code():
-            self._worker = Worker(jobs[0], self._emit, Recycler(keep=1).take)
-
-    def send(self, order: Order) -> None:
-        assert self._worker is not None
-        with self._user_code():
-            self._worker.send(order)
-
-    def describe(self, busy: set[int]) -> str:
-        return "the worker in this process"
-
-    def bytes_received(self) -> int:
-        return 0
-
-    def report(self) -> list[dict[str, Any]]:
-        state = "running" if self._worker else "stopped"
-        return [{"host": socket.gethostname(), "pid": os.getpid(), "job_id": None, "state": state}]
-
-    def close(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.close()
-
-
+@public_collector
 class SyncDataCollector(BaseCollector):
-    """Collects in this process. `create_env_fn` is one factory, or an env. Batches are `[B, T]`."""
+    """Collects in this process, where a debugger works. A batch has the env's batch dimensions, and then time.
 
-    def __init__(
-        self, create_env_fn: Any, policy: Policy | None = None, *, device: Device = "cpu", **options: Any
-    ) -> None:
-        [entry] = one_each("create_env_fn", create_env_fn, 1)
-        on = require_device("device", parse_device("device", device))
-        built = is_env(as_factory(entry))
-        if built and options.get("create_env_kwargs"):
-            raise ValueError("create_env_kwargs needs a factory as create_env_fn, not an env that is already built")
-        topology = Topology(workers=1, sync=True, joint=True, leading=())
-        plan = Plan([(lambda: entry) if built else entry], [[on]], topology, lambda engine: _InProcess(engine, on))
-        super().__init__(plan, policy, **options)
+    Args:
+        create_env_fn: A function or class that makes an env, or the env itself.
+        device: Where the policy runs.
 
-
-class _MultiCollector(BaseCollector):
-    _SYNC: bool
+    Example:
+        >>> from distcollect import GymEnv, SyncDataCollector
+        >>> collector = SyncDataCollector(GymEnv("CartPole-v1"), frames_per_batch=100, total_frames=200)
+        >>> [list(batch["observation"].shape) for batch in collector]
+        [[100, 4], [100, 4]]
+    """
 
     def __init__(
         self,
-        create_env_fn: Sequence[Any],
-        policy: Policy | None = None,
+        create_env_fn: Any,
+        policy: PolicyOrWeights | None = None,
         *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        device: Device = "cpu",
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
+    ) -> None:
+        options = CollectOptions.take(locals())
+        [entry] = one_each("create_env_fn", create_env_fn, 1)
+        policy_device = require_device("device", parse_device("device", device))
+        is_built = is_env(as_factory(entry))
+        if is_built and create_env_kwargs:
+            raise ValueError("create_env_kwargs needs a factory as create_env_fn, not an env that is already built")
+        plan = Plan(
+            entries=[(lambda: entry) if is_built else entry],
+            devices=[[policy_device]],
+            topology=Topology(
+                workers_per_node=1, nodes_share_batches=True, workers_share_batches=True, leading_shape=()
+            ),
+            collect=options,
+        )
+        super().__init__(plan=plan, make_pool=lambda emit: InProcessPool(emit=emit, device=policy_device))
+
+
+class _MultiCollector(BaseCollector):
+    """Each worker is a node of its own, which the learner supervises directly, over shared memory."""
+
+    def __init__(self, *, arguments: Mapping[str, Any], sync: bool) -> None:
+        entries = entry_list(arguments["create_env_fn"])
+        options, workers = CollectOptions.take(arguments), WorkerOptions.take(arguments)
+        if arguments["storing_devices"] is not None:
+            options = replace(options, storing_device=_one_storing_device(arguments, len(entries)))
+        devices = worker_devices(device=arguments["device"], devices=arguments["devices"], count=len(entries))
+        plan = Plan(
+            entries=entries,
+            devices=[[require_device("device", device)] for device in devices],
+            topology=Topology(
+                workers_per_node=1,
+                nodes_share_batches=sync,
+                workers_share_batches=True,
+                leading_shape=(len(entries),) if sync else (),
+            ),
+            collect=options,
+            workers=workers,
+            push_rule=push_rule(PushOptions.take(arguments)),
+            link=LinkSpec("shm"),
+        )
+
+        def make_pool(emit: Callable[[Event], None]) -> Fleet:
+            return Fleet(
+                launcher=LocalLauncher(None),
+                emit=emit,
+                name_of=name_worker,
+                max_restarts=workers.max_restarts,
+                startup_timeout=workers.startup_timeout,
+            )
+
+        super().__init__(plan=plan, make_pool=make_pool)
+
+
+def _one_storing_device(arguments: Mapping[str, Any], workers: int) -> Device:
+    given = arguments["storing_devices"]
+    devices = {parse_device("storing_devices", each) for each in one_each("storing_devices", given, workers)}
+    if arguments["storing_device"] != CollectOptions.storing_device:
+        devices.add(parse_device("storing_device", arguments["storing_device"]))
+    if len(devices) > 1:
+        raise ValueError(f"batches are delivered on one device, so give one, not storing_devices={given!r}")
+    return devices.pop()
+
+
+@public_collector
+class MultiSyncDataCollector(_MultiCollector):
+    """Collects in one local process for each factory. Every batch has a row for each of them.
+
+    Args:
+        create_env_fn: A list with one entry for each worker: a function or class that makes an env, or a `SerialEnv` or
+            `ParallelEnv` that has not been used.
+        device: Where the policy runs: one device, or one for each worker. None means the CPU.
+        devices: TorchRL 0.2's name for `device`.
+        storing_devices: TorchRL 0.2's name for `storing_device`. All its entries must be the same.
+
+    Example:
+        >>> from distcollect import GymEnv, MultiSyncDataCollector
+        >>> with MultiSyncDataCollector([lambda: GymEnv("CartPole-v1")] * 2, frames_per_batch=100) as collector:
+        ...     print(next(collector).shape)
+        torch.Size([2, 50])
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Sequence[EnvSource],
+        policy: PolicyOrWeights | None = None,
+        *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
         device: Device | Sequence[Device] = None,
         devices: Device | Sequence[Device] = None,
         storing_devices: Device | Sequence[Device] = None,
-        update_after_each_batch: bool = False,
-        max_weight_update_interval: int | None = -1,
-        max_policy_lag: int | None = None,
-        max_restarts: int = 3,
-        heartbeat_timeout: float = 30,
-        fragment_timeout: float | None = None,
-        startup_timeout: float = 300,
-        **options: Any,
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        update_after_each_batch: bool = PushOptions.update_after_each_batch,
+        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
+        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
+        max_restarts: int = WorkerOptions.max_restarts,
+        on_env_error: str = WorkerOptions.on_env_error,
+        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
+        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
+        startup_timeout: float = WorkerOptions.startup_timeout,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        entries = entry_list(create_env_fn)
-        if storing_devices is not None:
-            stores = {
-                parse_device("storing_devices", each)
-                for each in one_each("storing_devices", storing_devices, len(entries))
-            }
-            if len(stores) > 1 or options.setdefault("storing_device", *stores) not in (*stores, *map(str, stores)):
-                raise ValueError(
-                    f"batches are delivered on one device, so give one, not storing_devices={storing_devices!r}"
-                )
-        plan = Plan(
-            entries,
-            [[require_device("device", on)] for on in worker_devices(device, devices, len(entries))],
-            Topology(workers=1, sync=self._SYNC, joint=True, leading=(len(entries),) if self._SYNC else ()),
-            lambda engine: Fleet(LocalLauncher(None), engine.on_event, noun="worker"),
-            supervision(max_restarts, heartbeat_timeout, fragment_timeout, startup_timeout),
-            LinkSpec("shm"),
-            max_lag=lag_bound(max_policy_lag, self._SYNC),
-            push_rule=push_rule(update_after_each_batch, max_weight_update_interval),
-        )
-        super().__init__(plan, policy, **options)
+        super().__init__(arguments=locals(), sync=True)
 
 
-class MultiSyncDataCollector(_MultiCollector):
-    """One worker process for each factory, all in each batch: `[W, B, T]`."""
-
-    _SYNC = True
-
-
+@public_collector
 class MultiaSyncDataCollector(_MultiCollector):
-    """One worker process for each factory. Each batch is one worker's fragment, `[B, T]`, as it is ready."""
+    """Collects in one local process for each factory. Each batch is the fragment of whichever one is ready.
 
-    _SYNC = False
+    Args:
+        create_env_fn: A list with one entry for each worker: a function or class that makes an env, or a `SerialEnv` or
+            `ParallelEnv` that has not been used.
+        device: Where the policy runs: one device, or one for each worker. None means the CPU.
+        devices: TorchRL 0.2's name for `device`.
+        storing_devices: TorchRL 0.2's name for `storing_device`. All its entries must be the same.
 
+    Example:
+        >>> from distcollect import GymEnv, MultiaSyncDataCollector
+        >>> with MultiaSyncDataCollector([lambda: GymEnv("CartPole-v1")] * 2, frames_per_batch=100) as collector:
+        ...     print(next(collector).shape)
+        torch.Size([100])
+    """
 
-def worker_devices(device: Any, devices: Any, count: int) -> list[torch.device]:
-    if device is not None and devices is not None:
-        raise ValueError("device and devices mean the same: give one of them")
-    name, value = ("device", device) if devices is None else ("devices", devices)
-    return [parse_device(name, each) for each in one_each(name, value, count)]
+    def __init__(
+        self,
+        create_env_fn: Sequence[EnvSource],
+        policy: PolicyOrWeights | None = None,
+        *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        device: Device | Sequence[Device] = None,
+        devices: Device | Sequence[Device] = None,
+        storing_devices: Device | Sequence[Device] = None,
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        update_after_each_batch: bool = PushOptions.update_after_each_batch,
+        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
+        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
+        max_restarts: int = WorkerOptions.max_restarts,
+        on_env_error: str = WorkerOptions.on_env_error,
+        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
+        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
+        startup_timeout: float = WorkerOptions.startup_timeout,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
+    ) -> None:
+        super().__init__(arguments=locals(), sync=False)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from distcollect.arrays import OBJECT, Arrays, Key, conform, numpy_dtype, own_copy, show, to_tensor
-from distcollect.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec, leaf_specs
+from distcollect.data.arrays import OBJECT, Arrays, Key, conform, format_key, numpy_dtype, own_copy, to_tensor
+from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec, group_dims, leaf_specs
 
 
 class ActionDecoder:
@@ -19,72 +20,106 @@ class ActionDecoder:
     """
 
     def __init__(self, spec: TensorSpec, key: Key, batch_dims: int) -> None:
-        self._leaves = {name: _Leaf(name, leaf, batch_dims) for name, leaf in leaf_specs(spec, key).items()}
+        """`key` is where the actions lie. With `()`, each entry of a composite `spec` is an action at the root."""
+        #: The spec of each action, by its full key.
+        self.specs = leaf_specs(spec, key)
+        #: Where a policy's one output goes: `key`, or for `()` the key of the only action if there is just one.
+        self.key = next(iter(self.specs)) if not key and len(self.specs) == 1 else key
+        self._leaves = {name: _Leaf(name, leaf, batch_dims) for name, leaf in self.specs.items()}
         self._single = self._leaves.get(key)
+        #: The full key of each action, with the `batch_dims` of its field.
+        self.group_dims = {name: group_dims(spec, name[len(key) :], batch_dims) for name in self._leaves}
 
-    def __call__(self, written: Arrays, lead: int = 1) -> Any:
-        """Decode arrays that have `lead` dimensions in front of each action."""
+    def __call__(self, written: Arrays, leading_dims: int = 1, idle_rows: Sequence[int] = ()) -> Any:
+        """Decode arrays that have `leading_dims` in front of each action. The env ignores those of `idle_rows`."""
         if self._single:
-            return self._single.decode(written, lead)
-        return {key: leaf.decode(written, lead) for key, leaf in self._leaves.items()}
+            return self._single.decode(written, leading_dims, idle_rows)
+        return {key: leaf.decode(written, leading_dims, idle_rows) for key, leaf in self._leaves.items()}
+
+    def decode_one(self, key: Key, written: Arrays) -> np.ndarray:
+        """Decode the rows of one action."""
+        return self._leaves[key].decode(written, 1, ())
 
     def rewrite(self, actions: Arrays, out: Arrays) -> None:
         """Write a stretch of actions, [rows, steps, ...], into columns that hold them in a policy's own form."""
         for key, leaf in self._leaves.items():
-            action, column = leaf.decode(actions, 2), out[key]
-            if leaf.n and column.size != action.size:
-                action = action[..., None] % column.shape[-1] == np.arange(column.shape[-1])
-            if column.dtype == OBJECT:
-                column[...] = action
-            else:
-                to_tensor(column).copy_(to_tensor(action.reshape(column.shape)))
+            self.write(key, leaf.decode(actions, 2, ()), out[key])
+
+    def write(self, key: Key, action: np.ndarray, column: np.ndarray) -> None:
+        """Write decoded actions into a column that holds them in a policy's own form."""
+        if self._leaves[key].n and column.size != action.size:  # the policy writes scores, so the index becomes one-hot
+            action = action[..., None] % column.shape[-1] == np.arange(column.shape[-1])
+        if column.dtype == OBJECT:
+            column[...] = action
+        else:
+            to_tensor(column).copy_(to_tensor(action.reshape(column.shape)))
 
 
 class _Leaf:
+    """Decodes the actions under one key."""
+
     def __init__(self, key: Key, spec: TensorSpec, batch_dims: int) -> None:
         self.key = key
         self.dtype = numpy_dtype(spec.dtype)
+        #: The number of choices, or 0 if the action is not discrete.
         self.n = spec.n if isinstance(spec, DiscreteTensorSpec | OneHotDiscreteTensorSpec) else 0
         self.shape = tuple(spec.shape[batch_dims : -1 if isinstance(spec, OneHotDiscreteTensorSpec) else None])
         self.warned = False
 
-    def decode(self, written: Arrays, lead: int) -> np.ndarray:
+    def decode(self, written: Arrays, leading_dims: int, idle_rows: Sequence[int]) -> np.ndarray:
         action = written.get(self.key)
         if action is None:
-            raise ValueError(f"the policy must write {show(self.key)}, but wrote {[show(key) for key in written]}")
+            keys = ", ".join(map(format_key, written))
+            raise ValueError(f"the policy must write {format_key(self.key)}, but wrote [{keys}]")
         if self.dtype == OBJECT:
             return own_copy(action)
         if action.dtype.kind == "V":  # bfloat16
             action = to_tensor(action).float().numpy()
-        given, wanted = action.shape[lead:], action.shape[:lead] + self.shape
+        given, wanted = action.shape[leading_dims:], action.shape[:leading_dims] + self.shape
         if self.n:
-            return self._indices(action, given).reshape(wanted)
+            return self._indices(action, given, idle_rows).reshape(wanted)
         if given != self.shape and _squeezed(given) != _squeezed(self.shape):
             raise self._refusal(action, given, f"have shape {list(self.shape)}")
         if action.dtype.kind == "f" and self.dtype.kind != "f" and (action == action.round()).all():
             action = action.astype(np.int64)  # torch's Bernoulli draws its bits as floats
         return conform(self.key, action.reshape(wanted), wanted, self.dtype).astype(self.dtype)
 
-    def _indices(self, action: np.ndarray, given: tuple[int, ...]) -> np.ndarray:
+    def _indices(self, action: np.ndarray, given: tuple[int, ...], idle_rows: Sequence[int]) -> np.ndarray:
         has_scores = bool(given) and (given[:-1] == self.shape or (len(given) == 1 and math.prod(self.shape) == 1))
+        # argmax takes NaN for the largest value, so this finds any NaN in a fraction of the time that isnan takes.
+        if has_scores and action.dtype.kind == "f" and math.isnan(action.item(action.argmax())):
+            self._refuse_nan(action, idle_rows)
         if has_scores and given[-1] == self.n:
             return np.asarray(action.argmax(-1))
         if action.dtype.kind in "biu" and _squeezed(given) == _squeezed(self.shape):
             indices = action.astype(np.int64)
+        elif action.dtype.kind == "f" and has_scores and given[-1] == 1 and np.isin(action, range(self.n)).all():
+            indices = action.astype(np.int64)  # torch's Bernoulli draws its bits as floats
         elif action.dtype.kind == "f" and has_scores:
             if not self.warned:
                 self.warned = True
-                message = f"{show(self.key)} has {given[-1]} floats for {self.n} discrete actions: taking the argmax"
+                message = (
+                    f"{format_key(self.key)} has {given[-1]} floats for {self.n} discrete actions: taking the argmax"
+                )
                 warnings.warn(message, stacklevel=1)
             indices = action.argmax(-1)
         else:
             raise self._refusal(action, given, f"be an integer index or have a last dimension of {self.n}")
         if indices.view(np.uint64).max() >= self.n:  # as unsigned, a negative index is huge
-            raise ValueError(f"{show(self.key)} must be from 0 to {self.n - 1}, but is {indices.tolist()}")
+            indices[list(idle_rows)] = 0
+            if indices.view(np.uint64).max() >= self.n:
+                raise ValueError(f"{format_key(self.key)} must be from 0 to {self.n - 1}, but is {indices.tolist()}")
         return indices
 
+    def _refuse_nan(self, scores: np.ndarray, idle_rows: Sequence[int]) -> None:
+        has_nan = np.isnan(scores).reshape(len(scores), -1).any(axis=1)
+        has_nan[list(idle_rows)] = False
+        if has_nan.any():
+            row = int(has_nan.argmax())
+            raise ValueError(f"{format_key(self.key)} holds NaN among the scores for env {row}: {scores[row].tolist()}")
+
     def _refusal(self, action: np.ndarray, given: tuple[int, ...], rule: str) -> ValueError:
-        return ValueError(f"{show(self.key)} must {rule}, but has shape {list(given)} and dtype {action.dtype}")
+        return ValueError(f"{format_key(self.key)} must {rule}, but has shape {list(given)} and dtype {action.dtype}")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

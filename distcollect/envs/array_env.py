@@ -2,35 +2,53 @@
 
 from __future__ import annotations
 
-import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
-from distcollect.arrays import OBJECT, Arrays, as_key, flatten, from_rows, numpy_dtype, show
+from distcollect.data.arrays import OBJECT, Arrays, Key, as_key, flatten, format_key, from_rows, numpy_dtype
+from distcollect.data.group import Start
+from distcollect.data.keys import FLAGS, NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED, PRESENT, RESET, REWARD
+from distcollect.data.schema import Field, Role, Schema
+from distcollect.data.specs import TensorSpec, group_dims, leaf_specs, observation_specs
 from distcollect.envs.actions import ActionDecoder
-from distcollect.envs.base import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED, EnvBase, observation_specs
-from distcollect.envs.tape import Fields, Tape
-from distcollect.specs import leaf_specs
+from distcollect.envs.base import EnvBase
+from distcollect.envs.errors import OUR_CODE
+from distcollect.envs.infos import Info
+from distcollect.envs.masks import is_action_mask
+from distcollect.envs.outcome import root_flags
+from distcollect.envs.tape import Tape
 
-_RESERVED = {"next", "collector", "reward", *(flag[0] for flag in FLAGS)}
+#: The names at the root of a batch that no observation or group may have.
+RESERVED = {("next",), ("collector",), REWARD, *FLAGS}
+_FLAG = Field(shape=(1,), dtype=np.dtype(bool), role=Role.FLAG)
+_SCALAR_REWARD = Field(shape=(1,), dtype=np.dtype(np.float32), role=Role.REWARD)
 
 
 class ArrayEnv(EnvBase):
-    """An env that writes straight into a tape. Its envs are the tape's rows from `first` on.
+    """An env that writes straight into a tape. Its envs are the tape's rows from `row_offset` on.
 
     It never resets by itself as far as the caller can see: `step_into` always writes the true next observation.
+    `reset` and `step` on TensorDicts come for free, through a tape of one step.
     """
 
     #: False if `reset_into` cannot cut one running episode short and leave the others alone.
     partial_resets = True
     #: True if a row that ended must not be reset: its next step is a dummy that yields the first observation.
     dummy_steps = False
+    #: True if the action mask may allow nothing, and any action then ends the episode.
+    has_dead_ends = False
+    #: True if the env has `step_some_into`.
+    can_step_some = False
+    #: The images that the env can also write as palette indices, if a tape asks for that.
+    palette_keys: tuple[Key, ...] = ()
+    #: The name of a wrapper in the env that normalises by running statistics of its own, if there is one.
+    normalising_wrapper: str | None = None
+    _how_to_rename = "rename it in the specs and in what the env returns, as TorchRL's RenameTransform does"
 
     def start(self) -> None:
         """Tell an env that starts lazily that it is about to be used."""
@@ -40,72 +58,122 @@ class ArrayEnv(EnvBase):
         disturbed, self._disturbed = self._disturbed, False
         return disturbed
 
-    def reset_into(self, tape: Tape, t: int, rows: list[int], first: int) -> None:
+    def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         """Start new episodes in these ascending rows of the tape, and write their observation `t`."""
         raise NotImplementedError
 
-    def step_into(self, tape: Tape, t: int, actions: Any, first: int) -> Sequence[int]:
+    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
         """Take step `t` with the decoded actions of all the tape's rows; return the rows that ended, ascending.
 
         The step's flags are false beforehand.
         """
         raise NotImplementedError
 
+    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> Sequence[int]:
+        """Like `step_into`, for these ascending rows alone. The env has the whole tape to itself."""
+        raise NotImplementedError
+
+    def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
+        """Reset the env's first rows as their tasks say, and write observation 0. It has just been seeded.
+
+        The other rows are reset too, unless the env can leave them out of its steps.
+        """
+        if any(start.options is not None for start in starts):
+            raise refusal(self, "options", "its reset takes none")
+        if self.rows == 1 and starts[0].seed is not None:
+            self.set_seed(starts[0].seed)
+        elif any(start.seed is not None for start in starts):
+            raise refusal(self, "seed", "its envs share one seed. Use a SerialEnv of single envs")
+        self.reset_into(tape, 0, list(range(row_offset, row_offset + self.rows)), row_offset)
+
+    def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
+        """The numbers and strings in the info of the latest step, for these ascending rows of the tape."""
+        return [{}] * len(rows)
+
     @cached_property
     def rows(self) -> int:
+        """The number of envs in the batch."""
         return math.prod(self.batch_size)
 
     @cached_property
-    def fields(self) -> Fields:
-        """The shape and dtype of each observation and state entry, for one env."""
+    def schema(self) -> Schema:
+        """The fields that the env writes: those of its specs, then `_outcome_fields`."""
+        observations = self._fields(observation_specs(self.observation_spec), self.observation_spec, Role.OBSERVATION)
+        state = self._fields(leaf_specs(self.state_spec), self.state_spec, Role.STATE)
+        return Schema({**observations, **state, **self._outcome_fields()})
+
+    def _outcome_fields(self) -> Mapping[Key, Field]:
+        """The rewards and flags of a step. An env may have any rewards and more flags, but needs these two flags."""
+        return {NEXT_REWARD: _SCALAR_REWARD, NEXT_TERMINATED: _FLAG, NEXT_TRUNCATED: _FLAG}
+
+    def _fields(self, leaves: Mapping[Key, TensorSpec], root: TensorSpec, role: Role) -> dict[Key, Field]:
+        size = tuple(self.batch_size)
+        actions = {as_key(self.action_key), *leaf_specs(self.action_spec, as_key(self.action_key))}
         fields = {}
-        for key, spec in (observation_specs(self) | leaf_specs(self.state_spec)).items():
-            if key[0] in _RESERVED or key == as_key(self.action_key):
-                raise ValueError(f"the env has an observation named {show(key)}, which batches use: rename it")
-            if tuple(spec.shape[: len(self.batch_size)]) != tuple(self.batch_size):
+        for key, spec in leaves.items():
+            if key[:1] in RESERVED or key in actions:
                 raise ValueError(
-                    f"the spec of {show(key)} has shape {list(spec.shape)}, "
-                    f"which must start with the env's batch size {list(self.batch_size)}"
+                    f"the env has an observation named {format_key(key)}, which batches use: {self._how_to_rename}"
                 )
-            dtype = numpy_dtype(spec.dtype)
-            fields[key] = (() if dtype == OBJECT else tuple(spec.shape[len(self.batch_size) :]), dtype)
+            if tuple(spec.shape[: len(size)]) != size:
+                raise ValueError(
+                    f"the spec of {format_key(key)} has shape {list(spec.shape)}, "
+                    f"which must start with the env's batch size {list(size)}"
+                )
+            dtype, shape = numpy_dtype(spec.dtype), tuple(spec.shape[len(size) :])
+            batch_dims = group_dims(root, key, len(size))
+            is_mask = is_action_mask(key) or (batch_dims and key[-1:] == PRESENT)
+            fields[key] = Field(
+                shape=shape[:batch_dims] if dtype == OBJECT else shape,
+                dtype=dtype,
+                role=Role.MASK if is_mask and role is Role.OBSERVATION else role,
+                batch_dims=batch_dims,
+                also_under_next=True,
+                may_be_empty=self.has_dead_ends and is_action_mask(key),
+            )
         return fields
 
     @cached_property
     def decode(self) -> ActionDecoder:
         return ActionDecoder(self.action_spec, as_key(self.action_key), len(self.batch_size))
 
+    def continue_from(self, tape: Tape, t: int) -> None:
+        """Let `step` go on from observation `t` of another tape, on which this env was stepped last."""
+        for key, field in tape.schema.stored_once.items():
+            self._tape.put_any(key, slice(0, self.rows), 1, tape.obs[key][:, t], field.role)
+
     @cached_property
     def _tape(self) -> Tape:
-        return Tape(self.fields, self.rows, 1)
+        return Tape(self.schema, rows=self.rows, steps=1)
 
     def _reset(self, td: TensorDictBase | None) -> TensorDictBase:
-        self.start()
-        mask = None if td is None else td.get(RESET, None)
-        rows = list(range(self.rows)) if mask is None else np.flatnonzero(mask.numpy(force=True)).tolist()
-        if rows:
-            self.reset_into(self._tape, 1, rows, 0)
-        return from_rows(self._observation(), tuple(self.batch_size))
+        with OUR_CODE:
+            self.start()
+            mask = None if td is None else td.get(RESET, None)
+            rows = list(range(self.rows)) if mask is None else np.flatnonzero(mask.numpy(force=True)).tolist()
+            if rows:
+                self.reset_into(self._tape, 1, rows, 0)
+            return from_rows(self._observation(), tuple(self.batch_size), self._tape.schema.groups)
 
     def _step(self, td: TensorDictBase) -> TensorDictBase:
-        tape, size = self._tape, tuple(self.batch_size)
-        given = flatten(td, size)
-        tape.rewind()
-        for key in leaf_specs(self.state_spec).keys() & given.keys():
-            tape.put_rows(key, slice(0, self.rows), 0, given[key])
-        self.step_into(tape, 0, self.decode(given), 0)
-        ending = {REWARD: tape.reward.copy(), TERMINATED: tape.terminated.copy(), TRUNCATED: tape.truncated.copy()}
-        return from_rows(self._observation() | ending, size)
+        with OUR_CODE:
+            tape, size = self._tape, tuple(self.batch_size)
+            given = flatten(td, size)
+            tape.rewind()
+            for key in self.schema.keys_with(Role.STATE):
+                if key in given:
+                    tape.put_rows(key, slice(0, self.rows), 0, given[key])
+            self.step_into(tape, 0, self.decode(given), 0)
+            outcomes = {key[1:]: column[:, 0].copy() for key, column in tape.outcomes.items()}  # less their "next"
+            return from_rows(self._observation() | outcomes, size, tape.schema.groups)
+
+    def _outcome(self, result: TensorDictBase) -> Arrays:
+        return super()._outcome(result) if NEXT_REWARD in self.schema.fields else root_flags(result, self)
 
     def _observation(self) -> Arrays:
         return {key: self._tape.read(key, slice(None), 1) for key in self._tape.obs}
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional library, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error.name} is not installed: run `pip install '.[{extra}]'` in distcollect's folder", name=error.name
-        ) from error
+def refusal(env: Any, entry: str, reason: str) -> ValueError:
+    """The error for an entry of a task that this env would have to ignore."""
+    return ValueError(f"a task has {entry!r}, which {type(env).__name__} cannot honour: {reason}")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -12,54 +11,60 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from distcollect.arrays import (
-    OBJECT,
-    Arrays,
-    Key,
-    as_key,
-    conform,
-    flatten,
-    from_rows,
-    leaves,
-    nest,
-    own_copy,
-    show,
-    to_tensor,
-)
-from distcollect.policies import (
-    Policy,
-    RandomPolicy,
-    as_tensordict_policy,
-    asks_for,
-    missing_dimensions,
-    require_passed_on,
-)
-from distcollect.specs import (
+from distcollect.data.arrays import Arrays, Key, Shape, blank, flatten, from_rows, group_shapes, leaves, nest, own_copy
+from distcollect.data.keys import FLAGS, RESET, REWARD
+from distcollect.data.specs import (
     CompositeSpec,
     Device,
     DiscreteTensorSpec,
     ShapeLike,
+    TensorSpec,
     UnboundedContinuousTensorSpec,
-    leaf_specs,
+    spec_groups,
     to_size,
 )
-
-FLAGS = DONE, TERMINATED, TRUNCATED = ("done",), ("terminated",), ("truncated",)
-REWARD = ("reward",)
-RESET = ("_reset",)
-IS_INIT = ("is_init",)
+from distcollect.envs.calls import invoke
+from distcollect.envs.errors import ENV_CODE, OUR_CODE
+from distcollect.envs.outcome import root_flags, root_reward
+from distcollect.util import checks
 
 
 class EnvBase:
     """An env, or a batch of envs, that takes and returns TensorDicts.
 
-    A subclass assigns `observation_spec` and `action_spec`, and writes `_reset`, `_step` and `_set_seed`.
+    A subclass assigns `observation_spec` and `action_spec`, and writes `_reset`, `_step` and `_set_seed`. It may also
+    assign `state_spec`, `reward_spec` and `done_spec`. The shape of every spec starts with the env's batch size.
+    `action_key` says where the action lies. With `()`, each entry of a composite `action_spec` lies under its own key.
+
+    Args:
+        device: Where the env's TensorDicts lie. None is the CPU.
+        batch_size: The dimensions of a batch of envs, such as `(4,)`. None is a single env.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from distcollect import BoundedTensorSpec, CompositeSpec, EnvBase, UnboundedContinuousTensorSpec
+        >>> class Countdown(EnvBase):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.observation_spec = CompositeSpec(left=UnboundedContinuousTensorSpec(1))
+        ...         self.action_spec = BoundedTensorSpec(-1, 1, shape=(1,))
+        ...     def _reset(self, td):
+        ...         return TensorDict(left=torch.tensor([3.0]))
+        ...     def _step(self, td):
+        ...         left = td["left"] - 1
+        ...         return TensorDict(left=left, reward=td["action"], done=left == 0)
+        ...     def _set_seed(self, seed):
+        ...         pass
+        >>> Countdown().rollout(10)["next", "left"].flatten().tolist()
+        [2.0, 1.0, 0.0]
     """
 
-    observation_spec: Any
-    action_spec: Any
+    observation_spec: TensorSpec
+    action_spec: TensorSpec
     action_key: str | Key = "action"
-    _disturbed = False  # reset or stepped through this face, since a collector last looked
+    #: Whether the env was reset or stepped through this face since a collector last looked.
+    _disturbed = False
 
     def __init__(self, *, device: Device = None, batch_size: ShapeLike | None = None) -> None:
         self.device = torch.device("cpu" if device is None else device)
@@ -67,15 +72,18 @@ class EnvBase:
 
     # Defaults that a subclass may assign over. A __getattr__ would slow every attribute in the stepping loop.
     @cached_property
-    def reward_spec(self) -> Any:
+    def reward_spec(self) -> TensorSpec:
+        """By default, one float for each env."""
         return UnboundedContinuousTensorSpec((*self.batch_size, 1))
 
     @cached_property
-    def done_spec(self) -> Any:
+    def done_spec(self) -> TensorSpec:
+        """By default, one bool for each env."""
         return DiscreteTensorSpec(2, (*self.batch_size, 1), dtype=torch.bool)
 
     @cached_property
-    def state_spec(self) -> Any:
+    def state_spec(self) -> TensorSpec:
+        """The entries that the env passes from one step to the next, other than observations. By default, none."""
         return CompositeSpec(shape=self.batch_size)
 
     def _reset(self, td: TensorDictBase | None) -> Any:
@@ -90,90 +98,102 @@ class EnvBase:
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed(seed)")
 
     def set_seed(self, seed: int) -> int:
-        """Seed the episodes that start from the next `reset` on."""
+        """Seed the episodes that start from the next `reset` on, and return the seed.
+
+        Args:
+            seed: A non-negative integer. A batch of envs draws a seed for each env from it.
+        """
         self._set_seed(seed)
         return seed
 
-    def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
-        """The first observations. With a `"_reset"` mask in `td`, the other envs keep their entries of `td`."""
-        size, self._disturbed = tuple(self.batch_size), True
-        given = {} if td is None else self._rows(td, "reset")
-        mask = given.pop(RESET, None)
-        state = flatten(self._as_tensordict(self._reset(td if td is None else td.clone(False))), size)
-        state.pop(RESET, None)
-        state = {key: own_copy(value) for key, value in state.items()}
-        state.update({flag: np.zeros((math.prod(size), 1), bool) for flag in FLAGS})
-        if mask is not None:
-            keep = ~mask.reshape(-1)
-            for key, old in given.items():
-                state.setdefault(key, blank_like(old))[keep] = old[keep]
-        return self._on_device(from_rows(state, size))
+    def reset(self, td: TensorDictBase | None = None, **keywords: Any) -> TensorDictBase:
+        """Start new episodes, and return their first observations.
+
+        Args:
+            td: With a bool entry `"_reset"`, only the envs where it is true restart. The others keep their entries
+                of `td`.
+            **keywords: Go to a subclass's `_reset`, as the `options` of a task do.
+        """
+        self._disturbed = True
+        size = tuple(self.batch_size)
+        with OUR_CODE:
+            given = {} if td is None else self._rows(td)
+            mask = given.pop(RESET, None)
+            with ENV_CODE:
+                result = self._reset(td if td is None else td.clone(False), **keywords)
+            result = self._as_tensordict(result)
+            state = {key: own_copy(rows) for key, rows in flatten(result, size).items()}
+            state.pop(RESET, None)
+            state.update({flag: np.zeros((math.prod(size), 1), bool) for flag in FLAGS})
+            if mask is not None:
+                keep = ~mask.reshape(-1)
+                for key, old in given.items():
+                    state.setdefault(key, blank(old.shape, old.dtype))[keep] = old[keep]
+            return self._on_device(from_rows(state, size, self._declared_groups | group_shapes(result)))
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
-        """Apply the action in `td`, and return `td` with `"next"` filled in."""
-        self._check_batch(td, "step")
-        self._disturbed = True
-        # Without the flags: an env that returns an edited copy of its input would seem to have set them.
-        given = td.exclude("next", "terminated", "truncated")
-        result = self._on_device(self._as_tensordict(self._step(given)))
-        result.update(self._on_device(from_rows(outcome(result), tuple(self.batch_size))))
-        if "next" in td.keys():  # noqa: SIM118 - iterating a TensorDict yields rows
-            result = td.get("next").clone(False).update(result)
-        return td.set("next", result)
+        """Take one step, and return `td` with the observation, reward and flags that follow under `"next"`.
 
-    def rollout(self, max_steps: int, policy: Policy | None = None, break_when_any_done: bool = True) -> TensorDictBase:
-        """Reset, then take up to `max_steps` steps; the result's last dimension is `"time"`."""
-        if max_steps < 1:
-            raise ValueError(f"max_steps must be at least 1, not {max_steps}")
-        size, action_key = tuple(self.batch_size), as_key(self.action_key)
-        td = self.reset()
-        observed = [key for key, _ in leaves(td) if key not in FLAGS]
-        policy = RandomPolicy(self.action_spec, self.action_key) if policy is None else policy
-        if type(policy) is RandomPolicy:
-            spec = policy.action_spec
-            policy = RandomPolicy(
-                spec.expand((*missing_dimensions(spec, size, self.action_spec), *spec.shape)), action_key
-            )
-        act = as_tensordict_policy(policy, observed, action_key)
-        steps, done = [], torch.ones_like(td.get("done"))
-        for _ in range(max_steps):
-            if asks_for(policy, IS_INIT) and IS_INIT not in observed:
-                td.set(IS_INIT, done)
-            with torch.no_grad():
-                td = self._step_with_state(act(td))
-            steps.append({key: own_copy(value) for key, value in flatten(td, size).items()})
-            done = td.get(("next", "done"))
-            if len(steps) == max_steps or (break_when_any_done and done.any()):
-                break
-            td = td.select(*observed, strict=False).update(td.get("next").exclude("reward").clone())
-            if done.any():
-                td = self.reset(td.set("_reset", done))
-        example = {key: value for step in steps for key, value in step.items()}
-        columns = {}
-        for key, value in example.items():
-            column = np.stack([step[key] if key in step else blank_like(value) for step in steps], 1)
-            columns[key] = to_tensor(column.reshape(size + column.shape[1:]))
-        return self._on_device(nest(columns, (*size, len(steps)), [*(None for _ in size), "time"]))
+        Args:
+            td: The current observation and state, with the action.
+        """
+        with OUR_CODE:
+            self._check_batch(td, "step")
+            self._disturbed = True
+            # Without the flags: an env that returns an edited copy of its input would seem to have set them.
+            given = td.exclude("next", "terminated", "truncated")
+            with ENV_CODE:
+                result = self._step(given)
+            result = self._on_device(self._as_tensordict(result))
+            if self._declared_groups and not self._declared_groups.items() <= group_shapes(result).items():
+                result = self._on_device(self._regrouped(result))
+            result.update(self._on_device(from_rows(self._outcome(result), tuple(self.batch_size))))
+            if "next" in td.keys():  # noqa: SIM118 - iterating a TensorDict yields rows
+                result = td.get("next").clone(False).update(result)
+            return td.set("next", result)
 
-    def _step_with_state(self, td: TensorDictBase) -> TensorDictBase:
-        """`step`, keeping the recurrent state that a policy wrote under `"next"`."""
-        if (state := td.pop("next", None)) is None:
-            return self.step(td)
-        size, state = tuple(self.batch_size), state.exclude(*FLAGS, REWARD)
-        given = self._rows(td, "step")
-        td = self.step(td)
-        returned = flatten(td.get("next"), size)
-        for key in returned.keys() & dict(leaves(state)).keys():
-            require_passed_on(key, given.get(key, blank_like(returned[key])), returned[key])
-        td.get("next").update(state)
-        return td
+    def rollout(
+        self, max_steps: int, policy: Callable[..., Any] | None = None, break_when_any_done: bool = True
+    ) -> TensorDictBase:
+        """Reset, then step as a collector does. The result's last dimension is `"time"`.
+
+        Args:
+            max_steps: The most steps to take.
+            policy: Any policy that a collector takes. None takes random actions.
+            break_when_any_done: Whether to stop at the first end of an episode. If False, envs that end are reset.
+        """
+        # The one import that points upwards. The loop is built on envs, and this method must not be a second loop.
+        from distcollect.worker.env_rollout import roll_out
+
+        steps = checks.integer("max_steps", max_steps, 1)
+        return self._on_device(roll_out(self, steps=steps, policy=policy, stop_at_done=bool(break_when_any_done)))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method, or read an attribute, of each env object behind this one."""
+        """Call a method, or read an attribute, of each env object behind this one, and list the results.
+
+        Args:
+            name: The name of the method or attribute.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+        """
         return [invoke(getattr(self, name), args, kwargs)]
 
     def close(self) -> None:
         """Free whatever the env holds."""
+
+    def _outcome(self, result: TensorDictBase) -> Arrays:
+        """The root flags and the root reward of a step."""
+        return root_flags(result, self) | {REWARD: root_reward(result, self)}
+
+    @cached_property
+    def _declared_groups(self) -> dict[Key, Shape]:
+        specs = (getattr(self, "observation_spec", None), self.state_spec)
+        return {key: shape for spec in specs for key, shape in spec_groups(spec, len(self.batch_size)).items()}
+
+    def _regrouped(self, result: TensorDictBase) -> TensorDictBase:
+        """`result` with the batch dimensions that the specs give its groups, which a plain dict cannot state."""
+        size = tuple(self.batch_size)
+        return nest(dict(leaves(result)), size, groups=self._declared_groups | group_shapes(result))
 
     def _check_batch(self, td: TensorDictBase, method: str) -> None:
         if tuple(td.batch_size) != tuple(self.batch_size):
@@ -182,8 +202,8 @@ class EnvBase:
                 f"but the env's batch size is {list(self.batch_size)}"
             )
 
-    def _rows(self, td: TensorDictBase, method: str) -> Arrays:
-        self._check_batch(td, method)
+    def _rows(self, td: TensorDictBase) -> Arrays:
+        self._check_batch(td, "reset")
         return {key: own_copy(value) for key, value in flatten(td, tuple(self.batch_size)).items()}
 
     def _as_tensordict(self, result: Any) -> TensorDictBase:
@@ -193,48 +213,3 @@ class EnvBase:
 
     def _on_device(self, td: TensorDictBase) -> TensorDictBase:
         return td if torch.device(self.device).type == "cpu" else td.to(self.device)
-
-
-def outcome(result: TensorDictBase) -> Arrays:
-    """The reward and the three flags of a step, as rows of shape [1], from those that the env gave."""
-    if "next" in result.keys():  # noqa: SIM118
-        raise ValueError("_step must return the next state itself, with no 'next' key around it")
-    size = tuple(result.batch_size)
-
-    def read(key: Key, dtype: type) -> np.ndarray | None:
-        if (value := result.get(key, None)) is None:
-            return None
-        shape = size if value.shape == size else (*size, 1)
-        return conform(key, value.numpy(force=True), shape, np.dtype(dtype)).astype(dtype).reshape(-1, 1)
-
-    reward, (done, terminated, truncated) = read(REWARD, np.float32), (read(flag, bool) for flag in FLAGS)
-    if reward is None and not any(key[-1] == "reward" for key, _ in leaves(result)):
-        raise ValueError(f"the env's step gave no {show(REWARD)}")
-    never = np.zeros((math.prod(size), 1), bool)
-    done, truncated = (never if flag is None else flag for flag in (done, truncated))
-    terminated = done & ~truncated if terminated is None else terminated
-    return {
-        REWARD: never.astype(np.float32) if reward is None else reward,
-        DONE: done | terminated | truncated,
-        TERMINATED: terminated,
-        TRUNCATED: truncated | (done & ~terminated),
-    }
-
-
-def observation_specs(env: Any) -> dict[Key, Any]:
-    """The leaves of an env's `observation_spec`, which may be a single spec."""
-    spec = env.observation_spec
-    return leaf_specs(spec, () if isinstance(spec, CompositeSpec) else ("observation",))
-
-
-def blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """Zeros, or None for objects."""
-    return np.empty(shape, OBJECT) if dtype == OBJECT else np.zeros(shape, dtype)
-
-
-def blank_like(array: np.ndarray) -> np.ndarray:
-    return blank(array.shape, array.dtype)
-
-
-def invoke(member: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return member(*args, **kwargs) if args or kwargs or inspect.isroutine(member) else member

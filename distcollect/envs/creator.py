@@ -6,14 +6,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from distcollect.envs.array_env import ArrayEnv
-from distcollect.envs.base import EnvBase
-from distcollect.envs.gym import GymWrapper
-from distcollect.envs.gym_backend import current_backend, set_gym_backend
-from distcollect.envs.tensordict_env import TensorDictEnv
+from distcollect.envs.libs.gym.backend import current_backend, set_gym_backend
+from distcollect.envs.libs.table import ADAPTERS
+from distcollect.envs.tensordict_adapter import TensorDictAdapter
 
 
 class EnvCreator:
-    """A factory with its keyword arguments, and the gym backend that was pinned when it was made."""
+    """A factory with its keyword arguments, and the gym backend that was pinned when it was made.
+
+    Args:
+        create_env_fn: A function or class that makes an env.
+        create_env_kwargs: Keyword arguments for it.
+        **kwargs: More keyword arguments for it.
+
+    Example:
+        >>> from distcollect import EnvCreator, GymEnv
+        >>> make_env = EnvCreator(GymEnv, name="CartPole-v1")
+        >>> make_env().action_spec.shape
+        torch.Size([2])
+    """
 
     def __init__(
         self, create_env_fn: Callable[..., Any], create_env_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
@@ -28,6 +39,11 @@ class EnvCreator:
         self._backend = current_backend()
 
     def __call__(self, **kwargs: Any) -> Any:
+        """Make an env.
+
+        Args:
+            **kwargs: Keyword arguments that are added to the stored ones, or override them.
+        """
         # The default pins nothing, so that a creator made beforehand follows a backend pinned around its use.
         with set_gym_backend(current_backend() if self._backend == "gymnasium" else self._backend):
             return self.create_env_fn(**{**self.create_env_kwargs, **kwargs})
@@ -40,14 +56,16 @@ def is_env(thing: Any) -> bool:
 def as_array_env(env: Any) -> ArrayEnv:
     """Whatever a factory returned, behind the one interface."""
     if isinstance(env, ArrayEnv):
+        # The loop calls `step_into`, and so would bypass what a subclass adds to the TensorDict methods.
         methods = ("_step", "_reset", "step", "reset")
         overridden = any(getattr(type(env), name) is not getattr(ArrayEnv, name) for name in methods)
-        return TensorDictEnv(env) if overridden else env
-    if isinstance(env, EnvBase) or (is_env(env) and hasattr(type(env), "rollout")):
-        return TensorDictEnv(env)
-    if is_env(env) and hasattr(env, "action_space"):
-        return GymWrapper(env)
-    raise TypeError(f"an env factory must return a distcollect, gym, gymnasium or TorchRL env, not {env!r}")
+        return TensorDictAdapter(env) if overridden else env
+    if is_env(env):
+        for adapter in ADAPTERS:
+            if adapter.accepts(env):
+                return adapter.wrap(env)
+    *others, last = (name for adapter in ADAPTERS for name in adapter.libraries)
+    raise TypeError(f"an env factory must return a {', '.join(others)} or {last} env, not {env!r}")
 
 
 def one_each(name: str, value: Any, count: int) -> list[Any]:

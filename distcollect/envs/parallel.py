@@ -2,238 +2,263 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import logging
-import math
-import multiprocessing
-import os
 import pickle
-import traceback
-import weakref
-from collections.abc import Mapping
-from multiprocessing.connection import Connection
-from select import POLLIN, poll
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from distcollect import forkserver, memory
-from distcollect.arrays import OBJECT, Arrays, Key
+from distcollect.data.arrays import Arrays, Key
+from distcollect.data.buffer import BufferLayout
+from distcollect.data.group import Start
+from distcollect.data.keys import NEXT_REWARD
+from distcollect.data.schema import Role, Schema
+from distcollect.data.specs import Device
 from distcollect.envs.actions import select
+from distcollect.envs.batch import Description, EnvBatch, Factory
+from distcollect.envs.context import Context
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.serial import Description, EnvBatch
-from distcollect.envs.shipping import Context, ship
-from distcollect.envs.tape import Fields, Tape
-from distcollect.errors import WorkerError
-from distcollect.hardware import share_cpus
-from distcollect.seeding import seed_globals, spawn_seeds
-from distcollect.specs import leaf_specs
-from distcollect.waiting import next_notice
+from distcollect.envs.infos import Info
+from distcollect.envs.processes import EnvProcesses, serve
+from distcollect.envs.tape import Rows, Tape
+from distcollect.util import memory
+from distcollect.util.generators import warn_of_shared_generators
+from distcollect.util.hardware import share_cpus
+from distcollect.util.pickling import serialize
+from distcollect.util.seeding import seed_globals, spawn_seeds
+from distcollect.util.shutdown import flush_files
+from distcollect.util.warning_relay import SeenWarnings
 
-log = logging.getLogger("distcollect")
-
-
-class EnvProcessLost(WorkerError):
-    """One of a `ParallelEnv`'s processes died, rather than raised."""
+#: What comes back through the pipe: each key's role, whether it has been widened, and its value in some rows.
+_Unshared = dict[Key, tuple[Role, bool, np.ndarray]]
 
 
 class ParallelEnv(EnvBatch):
     """`num_workers` envs stepped at the same time, each in its own process.
 
-    With `use_buffers`, tensor observations come back through shared memory; all else is pickled.
+    Every step is a round trip to each process, so this pays only for slow envs. The processes start on first use.
+
+    Args:
+        num_workers: The number of envs.
+        create_env_fn: A function that makes an env, or a list with one for each env.
+        create_env_kwargs: Keyword arguments for that function, or a list with those of each env.
+        use_buffers: Whether tensor observations come back through shared memory. All else is pickled.
+        device: Where the TensorDicts of `reset`, `step` and `rollout` lie. None is the CPU.
+
+    Example:
+        >>> from distcollect import GymEnv, ParallelEnv
+        >>> env = ParallelEnv(2, lambda: GymEnv("Pendulum-v1"))
+        >>> env.rollout(5)["observation"].shape
+        torch.Size([2, 5, 3])
+        >>> env.close()
     """
 
-    @functools.cached_property
-    def _children(self) -> _Children:
-        children = _Children(self.num_workers)
-        try:
-            context = Context.capture()
-            # From numpy's generator, so that what the factories draw is seeded if this process is.
-            seeds = spawn_seeds(int(np.random.randint(2**31)), self.num_workers)
-            builds = [(context, ship("create_env_fn", create), self.num_workers) for create in self._creators]
-            self._adopt(list(children.ask("build", {i: (*builds[i], seed) for i, seed in enumerate(seeds)}).values()))
-            self._share_memory(children)
-        except BaseException:
-            children.close()
-            raise
-        return children
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Factory | Sequence[Factory],
+        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        use_buffers: bool = True,
+        *,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_workers, create_env_fn, create_env_kwargs, use_buffers, device=device)
 
-    def _share_memory(self, children: _Children) -> None:
+    @functools.cached_property
+    def _warnings(self) -> SeenWarnings:
+        """It outlives the processes, which are started once more if a spec is read first."""
+        return SeenWarnings()
+
+    @functools.cached_property
+    def _processes(self) -> EnvProcesses:
+        warn_of_shared_generators(self._creators, stacklevel=1)
+        processes = EnvProcesses(f"{__name__}:_serve", count=self.num_envs, seen=self._warnings)
+        try:
+            # From numpy's generator, so that what the factories draw is seeded if this process is.
+            seeds = spawn_seeds(int(np.random.randint(2**31)), self.num_envs)
+            common = {"context": Context.capture(), "num_envs": self.num_envs}
+            builds = {
+                i: {"creator": serialize("create_env_fn", creator), "seed": seeds[i], **common}
+                for i, creator in enumerate(self._creators)
+            }
+            self._adopt(list(processes.ask("build", builds).values()))
+            self._share_memory(processes)
+            self._last_infos: list[Info] = [{}] * self.rows
+        except BaseException:
+            processes.close()
+            raise
+        return processes
+
+    def _share_memory(self, processes: EnvProcesses) -> None:
         self._shared: Arrays = {}
-        fields = {key: form for key, form in self.fields.items() if form[1] != OBJECT}
-        if self.use_buffers and fields:
-            segment = memory.Segment(_layout(fields, self.rows)[1])
-            self._shared = _views(segment.array, fields, self.rows)
-            each = self.rows // self.num_workers
-            children.ask("share", {i: (segment.path, fields, self.rows, i * each) for i in range(self.num_workers)})
+        layout = _shared_layout(self.schema, self.rows)
+        if self.use_buffers and layout.size:
+            segment = memory.Segment(layout.size)
+            self._shared = layout.views(segment.array)
+            shares = {i: {"path": segment.path, "layout": layout, "rows": self._rows_of(i)} for i in self._indices}
+            processes.ask("share", shares)
+
+    @property
+    def _indices(self) -> range:
+        return range(self.num_envs)
+
+    def _rows_of(self, index: int, row_offset: int = 0) -> slice:
+        start = row_offset + index * self._rows_per_env
+        return slice(start, start + self._rows_per_env)
 
     def _describe(self) -> None:
-        self._children  # noqa: B018 - starting them describes the batch
+        self._processes  # noqa: B018 - starting them describes the batch
         if not self.started:  # reading a spec leaves no process behind
             self.close()
 
-    def _ask(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _ask(self, method: str, arguments: Mapping[int, Mapping[str, Any]]) -> dict[int, Any]:
         self.start()
-        return self._children.ask(method, args)
+        return self._processes.ask(method, arguments)
 
     def _set_seed(self, seed: int) -> None:
-        self._ask("seed", {i: (own,) for i, own in enumerate(spawn_seeds(seed, self.num_workers))})
+        self._ask("seed", {i: {"seed": own} for i, own in enumerate(spawn_seeds(seed, self.num_envs))})
 
-    def reset_into(self, tape: Tape, t: int, rows: list[int], first: int) -> None:
-        each = self.rows // self.num_workers
-        shares = self._share(rows, first)
-        asked = {i: ([(row - first) % each for row in share],) for i, share in shares.items()}
-        for i, pickled in self._ask("reset", asked).items():
-            _put(tape, np.array(shares[i]), t, pickled)
+    def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
+        by_env = self._group_by_env(rows, row_offset)
+        asked = {i: {"rows": [(row - row_offset) % self._rows_per_env for row in own]} for i, own in by_env.items()}
+        for i, unshared in self._ask("reset", asked).items():
+            _put_unshared(tape, np.array(by_env[i]), t, unshared)
+        self._put_shared(tape, t, rows, row_offset)
+
+    def _put_shared(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         for key, column in self._shared.items():
-            tape.obs[key][rows, t] = column[np.subtract(rows, first), 1]
+            tape.obs[key][rows, t] = column[np.subtract(rows, row_offset), 1]
 
-    def step_into(self, tape: Tape, t: int, actions: Any, first: int) -> list[int]:
-        each = self.rows // self.num_workers
-        shares = [slice(first + i * each, first + (i + 1) * each) for i in range(self.num_workers)]
-        state = leaf_specs(self.state_spec)
+    def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
+        asked = {i: {"starts": serialize("tasks", own)} for i, own in self._starts_by_env(starts).items()}
+        for i, unshared in self._ask("start_episodes", asked).items():
+            _put_unshared(tape, self._rows_of(i, row_offset), 0, unshared)
+        self._put_shared(tape, 0, list(range(row_offset, row_offset + len(asked) * self._rows_per_env)), row_offset)
+
+    def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
+        return [self._last_infos[row - row_offset] for row in rows]
+
+    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
+        self._step_envs(tape, t, actions, {row: self._rows_of(row) for row in rows})
+        self._put_shared(tape, t + 1, rows, 0)
+        return tape.ended(slice(0, self.rows), t)
+
+    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> list[int]:
+        self._step_envs(tape, t, actions, {i: self._rows_of(i, row_offset) for i in self._indices})
+        every_row = slice(row_offset, row_offset + self.rows)
+        for key, column in self._shared.items():
+            tape.obs[key][every_row, t + 1] = column[:, 1]
+        return tape.ended(every_row, t)
+
+    def _step_envs(self, tape: Tape, t: int, actions: Any, rows: Mapping[int, slice]) -> None:
+        """Step the envs with these indices, and write all that does not come through shared memory into their rows."""
+        state_keys = self.schema.keys_with(Role.STATE)
         asked = {
-            i: (select(actions, rows), {key: tape.obs[key][rows, t] for key in state}) for i, rows in enumerate(shares)
+            i: {"actions": select(actions, own), "state": {key: tape.obs[key][own, t] for key in state_keys}}
+            for i, own in rows.items()
         }
-        ended = []
-        for i, (pickled, ending) in self._ask("step", asked).items():
-            _put(tape, shares[i], t + 1, pickled)
-            ended += tape.put_outcome(shares[i], t, *ending)
-        for key, column in self._shared.items():
-            tape.obs[key][first : first + self.rows, t + 1] = column[:, 1]
-        return ended
+        for i, (unshared, outcomes, undeclared, infos) in self._ask("step", asked).items():
+            self._last_infos[self._rows_of(i)] = infos
+            _put_unshared(tape, rows[i], t + 1, unshared)
+            if NEXT_REWARD in outcomes:
+                tape.expect_reward(outcomes[NEXT_REWARD].shape[1:])
+            for key, values in outcomes.items():
+                if key in undeclared:
+                    tape.put_group_reward(key, rows[i], t, values, batch_dims=undeclared[key])
+                else:
+                    tape.outcomes[key][rows[i], t] = values
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        results = self._ask("call", dict.fromkeys(range(self.num_workers), (name, args, kwargs)))
-        return [result for some in results.values() for result in some]
+        results = self._ask("call", {i: {"name": name, "args": args, "kwargs": kwargs} for i in self._indices})
+        return [result for of_one_env in results.values() for result in of_one_env]
 
     def close(self) -> None:
-        if children := vars(self).pop("_children", None):
-            children.close()
+        if processes := vars(self).pop("_processes", None):
+            processes.close()
         self._shared = {}
         self.started = False
 
 
-def _put(tape: Tape, rows: Any, t: int, entries: Arrays) -> None:
-    for key, values in entries.items():
-        tape.declare(key, values.shape[1:], values.dtype)
-        tape.put_rows(key, rows, t, values)
+def _shared_layout(schema: Schema, rows: int) -> BufferLayout[Key]:
+    """The tensor observations of a tape of one step, which has room for the value before and after it."""
+    tensors = {key: field for key, field in schema.stored_once.items() if not field.dtype.hasobject}
+    return BufferLayout({key: ((rows, 2, *field.shape), field.dtype) for key, field in tensors.items()})
 
 
-def _layout(fields: Fields, rows: int) -> tuple[dict[Key, slice], int]:
-    places, size = {}, 0
-    for key, (shape, dtype) in fields.items():
-        places[key] = slice(size, size + rows * 2 * math.prod(shape) * dtype.itemsize)
-        size = memory.aligned(places[key].stop)
-    return places, max(size, 1)
+def _put_unshared(tape: Tape, rows: Rows, t: int, unshared: _Unshared) -> None:
+    for key, (role, was_widened, values) in unshared.items():
+        tape.put_any(key, rows, t, values, role)
+        if was_widened:
+            tape.mark_widened(key)
 
 
-def _views(buffer: np.ndarray, fields: Fields, rows: int) -> Arrays:
-    """The observation columns of a tape of one step."""
-    places = _layout(fields, rows)[0]
-    return {key: buffer[places[key]].view(dtype).reshape(rows, 2, *shape) for key, (shape, dtype) in fields.items()}
+class _RemoteEnv:
+    """One env in its own process, on a tape of one step. `ParallelEnv` calls these methods by name."""
 
-
-class _Children:
-    def __init__(self, count: int) -> None:
-        self._pipes: list[Connection] = []
-        self._processes: list[forkserver.Process] = []
-        self.close = weakref.finalize(self, _stop, os.getpid(), self._pipes, self._processes)
-        for _ in range(count):
-            ours, theirs = multiprocessing.Pipe()
-            with theirs:
-                self._processes.append(forkserver.Process(f"{__name__}:_serve", fd=theirs.fileno()))
-            self._pipes.append(ours)
-
-    def ask(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        if not self.close.alive:
-            raise WorkerError("this ParallelEnv was interrupted or lost a process: close() it to start again")
-        requests = {i: cloudpickle.dumps((method, own)) for i, own in args.items()}
-        replies = {}
-        try:
-            for i, request in requests.items():
-                self._pipes[i].send_bytes(request)
-            for i in requests:
-                replies[i] = self._reply(i, method)
-        except (EOFError, ConnectionError):
-            ending = self._processes[i].wait(2)
-            self.close()
-            raise EnvProcessLost(f"the process of env {i} in a ParallelEnv ended: {ending}") from None
-        except BaseException:  # a reply left unread would be taken for the next one
-            self.close()
-            raise
-        for i, (_, error) in replies.items():
-            if error:
-                raise WorkerError(f"env {i} of a ParallelEnv raised:\n{error}")
-        return {i: result for i, (result, _) in replies.items()}
-
-    def _reply(self, i: int, method: str) -> Any:
-        poller = poll()  # much quicker than the pipe's own
-        poller.register(self._pipes[i], POLLIN)
-        waited = 0.0
-        while not poller.poll(1000 * next_notice(waited)):
-            waited += next_notice(waited)
-            log.warning("waited %.0f s for env %d of a ParallelEnv to finish its %s", waited, i, method)
-        return self._pipes[i].recv()
-
-
-def _stop(owner: int, pipes: list[Connection], processes: list[forkserver.Process]) -> None:
-    if os.getpid() == owner:
-        for pipe in pipes:
-            pipe.close()
-        forkserver.stop_all(processes)
-
-
-class _Child:
-    def build(self, context: Context, creator: bytes, siblings: int, seed: int) -> Description:
-        share_cpus(siblings)
+    def build(self, *, context: Context, creator: bytes, num_envs: int, seed: int) -> Description:
+        share_cpus(num_envs)
         context.apply()
         seed_globals(seed)
-        self.env = as_array_env(pickle.loads(creator)())
-        self.env.start()
-        self.tape = Tape(self.env.fields, self.env.rows, 1)
-        self.shared: Arrays = {}
-        return Description.of(self.env)
+        self._env = as_array_env(pickle.loads(creator)())
+        self._env.start()
+        self._tape = Tape(self._env.schema, rows=self._env.rows, steps=1)
+        self._shared: Arrays = {}
+        return Description.of(self._env)
 
-    def share(self, path: str, fields: Fields, rows: int, first: int) -> None:
-        views = _views(memory.attach(path), fields, rows)
-        self.shared = {key: view[first : first + self.env.rows] for key, view in views.items()}
-        self.tape.obs.update(self.shared)
+    def share(self, *, path: str, layout: BufferLayout[Key], rows: slice) -> None:
+        self._shared = {key: view[rows] for key, view in layout.views(memory.attach(path)).items()}
+        self._tape.obs.update(self._shared)
 
-    def seed(self, seed: int) -> None:
+    def seed(self, *, seed: int) -> None:
         seed_globals(seed)
-        self.env.set_seed(seed)
+        self._env.set_seed(seed)
 
-    def reset(self, rows: list[int]) -> Arrays:
-        self.env.reset_into(self.tape, 1, rows, 0)
+    def reset(self, *, rows: list[int]) -> _Unshared:
+        self._env.reset_into(self._tape, 1, rows, 0)
         return self._unshared(rows)
 
-    def step(self, actions: Any, state: Arrays) -> tuple[Arrays, list[np.ndarray]]:
-        tape = self.tape
+    def start_episodes(self, *, starts: bytes) -> _Unshared:
+        if self._tape.schema.stored_once != self._env.schema.stored_once:  # no group may see an earlier one's columns
+            self._tape = Tape(self._env.schema, rows=self._env.rows, steps=1)
+            self._tape.obs.update(self._shared)
+        self._env.start_episodes(self._tape, pickle.loads(starts), 0)
+        for column in self._tape.obs.values():
+            column[:, 1] = column[:, 0]
+        return self._unshared(slice(None))
+
+    def step(self, *, actions: Any, state: Arrays) -> tuple[_Unshared, Arrays, dict[Key, int], list[Info]]:
+        """Also returns the `batch_dims` of the rewards that the env's schema lacks."""
+        tape = self._tape
         tape.rewind()
-        _put(tape, slice(0, tape.rows), 0, state)
-        self.env.step_into(tape, 0, actions, 0)
-        return self._unshared(slice(None)), [column[:, 0] for column in (tape.reward, tape.terminated, tape.truncated)]
+        for key, values in state.items():
+            tape.put_rows(key, slice(0, tape.rows), 0, values)
+        self._env.step_into(tape, 0, actions, 0)
+        outcomes = {key: column[:, 0] for key, column in tape.outcomes.items()}
+        undeclared = {key: tape.schema.fields[key].batch_dims for key in outcomes if key not in self._env.schema.fields}
+        # With every step, since asking at the end of an episode would cost a round trip.
+        return self._unshared(slice(None)), outcomes, undeclared, self._env.last_infos(list(range(tape.rows)), 0)
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return self.env.call(name, *args, **kwargs)
+    def call(self, *, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self._env.call(name, *args, **kwargs)
 
-    def _unshared(self, rows: Any) -> Arrays:
-        return {key: column[rows, 1] for key, column in self.tape.obs.items() if key not in self.shared}
+    def close(self) -> None:
+        if hasattr(self, "_env"):  # or else the factory raised
+            self._env.close()
+
+    def _unshared(self, rows: slice | list[int]) -> _Unshared:
+        fields = self._tape.schema.fields
+        return {
+            key: (fields[key].role, fields[key].widened, column[rows, 1])
+            for key, column in self._tape.obs.items()
+            if key not in self._shared
+        }
 
 
 def _serve(fd: int) -> None:
-    child = _Child()
-    with Connection(fd) as pipe, contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            request = pipe.recv_bytes()
-            try:
-                method, args = pickle.loads(request)
-                reply = cloudpickle.dumps((getattr(child, method)(*args), None))
-            except Exception:
-                reply = pickle.dumps((None, traceback.format_exc()))
-            pipe.send_bytes(reply)
-    if hasattr(child, "env"):
-        child.env.close()
+    env = _RemoteEnv()
+    try:
+        serve(env, fd)
+        env.close()
+    finally:
+        flush_files()

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from distcollect import forkserver
-from distcollect.launch.base import Launched, Launcher, State, Status
+from distcollect.launch.base import Job, Launcher, State, Status
+from distcollect.util import forkserver
+from distcollect.util.surroundings import Surroundings
 
 
 class LocalLauncher(Launcher):
+    """Forks each node from the fork server."""
+
+    is_local = True
     listen_on = "127.0.0.1"
     poll_interval = 0.2
 
     def __init__(self, run_dir: Path | None) -> None:
         """Without `run_dir`, the nodes' output goes where this process's does."""
         self._run_dir = run_dir
+        self._surroundings = Surroundings.capture()
         self._lease = forkserver.Lease()  # so that a replacement does not wait for imports
         self._numbers = itertools.count()
         self._processes: dict[str, forkserver.Process] = {}
@@ -25,28 +30,36 @@ class LocalLauncher(Launcher):
     def addresses(self) -> list[str]:
         return [self.listen_on]
 
-    def start(self, invitation: Any, nodes: Sequence[int], incarnation: int) -> list[Launched]:
+    def start(
+        self, credentials: Any, nodes: Sequence[int], incarnation: int, *, avoid: Collection[str] = ()
+    ) -> list[Job]:
         jobs = []
         for node in nodes:
-            job = Launched(f"local-{next(self._numbers)}", self._run_dir and self._run_dir / f"node-{node}.log")
+            log = self._run_dir / f"node-{node}.log" if self._run_dir else None
+            job = Job(id=f"local-{next(self._numbers)}", log=log)
             self._processes[job.id] = forkserver.Process(
-                "distcollect.node:run", invitation, node, incarnation, log=job.log
+                "distcollect.supervise.node:run",
+                credentials,
+                node,
+                incarnation,
+                log=job.log,
+                surroundings=self._surroundings,
             )
             jobs.append(job)
         return jobs
 
-    def poll(self, jobs: Sequence[Launched]) -> dict[str, Status]:
+    def poll(self, jobs: Sequence[Job]) -> dict[str, Status]:
         endings = {job.id: self._processes[job.id].wait() for job in jobs}
         return {id: Status(State.ENDED, ending) if ending else Status(State.RUNNING) for id, ending in endings.items()}
 
-    def stop(self, job: Launched) -> str | None:
+    def stop(self, job: Job) -> str | None:
         process = self._processes.pop(job.id)
         ending = process.wait(0.2)
         process.kill()
         return ending
 
     def close(self) -> None:
-        forkserver.stop_all(list(self._processes.values()))
+        forkserver.stop_all(list(self._processes.values()), grace=0.5)  # they have had their time to close
         self._processes.clear()
         self._lease.close()
 

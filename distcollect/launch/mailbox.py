@@ -7,17 +7,39 @@ from __future__ import annotations
 
 import os
 import pickle
+import socket
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distcollect.errors import LaunchError
-from distcollect.launch.base import Launched, Launcher, Status
+from distcollect.launch import slurm
+from distcollect.launch.base import Job, Launcher, Status
 from distcollect.launch.submitit import SubmititLauncher
+from distcollect.util.errors import LaunchError
+from distcollect.util.surroundings import Surroundings
 
-_PATIENCE = 180  # seconds; a shared file system may take a minute to show a new file
+_PATIENCE = 300  # seconds; sbatch may take two minutes, and a shared file system one more to show a new file
+_REQUEST, _REPLY = ".request", ".reply"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Request:
+    """A call of the launcher that the login host keeps for the collector with this folder."""
+
+    run_dir: Path
+    method: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reply:
+    """What that call returned or raised."""
+
+    result: Any = None
+    error: Exception | None = None
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -27,65 +49,92 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 class MailboxLauncher(Launcher):
-    """The job's side."""
+    """The job's side. What the job has changed in its surroundings `at_start` is changed for the nodes too."""
 
-    def __init__(self, mailbox: Path, run_dir: Path, settings: Mapping[str, Any]) -> None:
+    has_time_limits = True
+
+    def __init__(self, mailbox: Path, run_dir: Path, settings: Mapping[str, Any], *, at_start: Surroundings) -> None:
         self._mailbox, self._run_dir = mailbox, run_dir
-        self._ask("open", settings)
+        self._is_closed = False
+        self._call("open", settings=settings, before=at_start, after=Surroundings.capture())
 
-    def _ask(self, method: str, *args: Any) -> Any:
-        letter = self._mailbox / f"{uuid.uuid4().hex}.ask"
-        write_atomically(letter, pickle.dumps((self._run_dir, method, args)))
-        answer, deadline = letter.with_suffix(".answer"), time.monotonic() + _PATIENCE
-        while answer.name not in os.listdir(self._mailbox):  # NFS would cache a failed look-up of the name
-            if time.monotonic() > deadline:
-                raise LaunchError(f"the delayed launcher on the login host has not answered for {_PATIENCE} s")
-            time.sleep(0.05)
-        result, error = pickle.loads(answer.read_bytes())
-        answer.unlink()
-        if error is not None:
-            raise error
-        return result
+    def _call(self, method: str, **arguments: Any) -> Any:
+        request_path = self._mailbox / f"{uuid.uuid4().hex}{_REQUEST}"
+        request = _Request(run_dir=self._run_dir, method=method, arguments=arguments)
+        write_atomically(request_path, pickle.dumps(request))
+        reply_path, began = request_path.with_suffix(_REPLY), time.monotonic()
+        while reply_path.name not in os.listdir(self._mailbox):  # NFS would cache a failed look-up of the name
+            if (waited := time.monotonic() - began) > _PATIENCE:
+                request_path.unlink(missing_ok=True)  # or it might yet start a job that nobody waits for
+                raise LaunchError(
+                    f"the delayed launcher on the login host has not answered for {_PATIENCE} s", stage="job"
+                )
+            time.sleep(min(2, 0.1 + waited / 4))
+        reply = pickle.loads(reply_path.read_bytes())
+        reply_path.unlink()
+        if reply.error is not None:
+            raise reply.error
+        return reply.result
 
     def addresses(self) -> list[str]:
-        return list(self._ask("addresses"))
+        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        return list(dict.fromkeys([self._call("node_address", node=host) or host, host]))
 
-    def start(self, invitation: Any, nodes: Sequence[int], incarnation: int) -> list[Launched]:
-        return list(self._ask("start", None, nodes, incarnation))
+    def start(
+        self, credentials: Any, nodes: Sequence[int], incarnation: int, *, avoid: Collection[str] = ()
+    ) -> list[Job]:
+        return self._call("start", credentials=None, nodes=list(nodes), incarnation=incarnation, avoid=list(avoid))
 
-    def poll(self, jobs: Sequence[Launched]) -> dict[str, Status]:
-        return dict(self._ask("poll", jobs))
+    def poll(self, jobs: Sequence[Job]) -> dict[str, Status]:
+        return self._call("poll", jobs=list(jobs))
 
-    def stop(self, job: Launched) -> None:
-        self._ask("stop", job)
+    def stop(self, job: Job) -> None:
+        self._call("stop", job=job)
 
     def close(self) -> None:
-        self._ask("close")
+        if not self._is_closed:
+            self._is_closed = True
+            self._call("close")
 
 
-class MailboxClerk:
-    """The login host's side."""
+class MailboxServer:
+    """The login host's side.
 
-    def __init__(self, mailbox: Path, addresses: Callable[[], list[str]]) -> None:
-        self._mailbox, self._addresses = mailbox, addresses
+    Args:
+        mailbox: The folder that both sides see.
+        cluster: The cluster of the job that it serves.
+    """
+
+    def __init__(self, mailbox: Path, *, cluster: str | None = None) -> None:
+        self._mailbox, self._cluster = mailbox, cluster
         self._launchers: dict[Path, SubmititLauncher] = {}
 
-    def answer(self) -> None:
-        for letter in self._mailbox.glob("*.ask"):
-            run_dir, method, args = pickle.loads(letter.read_bytes())
-            letter.unlink()
-            reply: tuple[Any, Exception | None]
+    def answer(self, names: Iterable[str]) -> bool:
+        """Answer the requests among these files of the mailbox. Returns whether there were any."""
+        paths = [self._mailbox / name for name in names if name.endswith(_REQUEST)]
+        for path in paths:
             try:
-                reply = self._perform(run_dir, method, args), None
-            except (LaunchError, ValueError) as error:
-                reply = None, error
-            write_atomically(letter.with_suffix(".answer"), pickle.dumps(reply))
+                request = pickle.loads(path.read_bytes())
+                path.unlink()
+            except FileNotFoundError:  # the job has given up on it
+                continue
+            try:
+                reply = _Reply(result=self._perform(request))
+            except (LaunchError, OSError, ValueError) as error:
+                reply = _Reply(error=error)
+            write_atomically(path.with_suffix(_REPLY), pickle.dumps(reply))
+        return bool(paths)
 
-    def _perform(self, run_dir: Path, method: str, args: tuple[Any, ...]) -> Any:
-        if method == "open":
-            self._launchers[run_dir] = SubmititLauncher(run_dir, *args)
-            return None
-        return self._addresses() if method == "addresses" else getattr(self._launchers[run_dir], method)(*args)
+    def _perform(self, request: _Request) -> Any:
+        if request.method == "open":
+            return self._open(request.run_dir, **request.arguments)
+        if request.method == "node_address":
+            return slurm.node_address(cluster=self._cluster, **request.arguments)
+        return getattr(self._launchers[request.run_dir], request.method)(**request.arguments)
+
+    def _open(self, run_dir: Path, *, settings: Mapping[str, Any], before: Surroundings, after: Surroundings) -> None:
+        surroundings = Surroundings.capture().with_changes(before=before, after=after)
+        self._launchers[run_dir] = SubmititLauncher(run_dir, settings, surroundings)
 
     def close(self) -> None:
         """Cancel every node that was asked for."""

@@ -1,60 +1,117 @@
-"""Merges layers of submitit parameters, however each is spelled."""
+"""Merges the layers of a job's parameters: ours, the environment's, the defaults and the user's."""
 
 from __future__ import annotations
 
-import math
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from submitit import SlurmExecutor
+from distcollect.launch import slurm
+from distcollect.launch.options import ADDITIONAL, SUBMITIT_PARAMETERS, normalise
 
 #: Parameters of every node's job, under `slurm_kwargs`. Edit it in place.
 DEFAULT_SLURM_CONF: dict[str, Any] = {"timeout_min": 60}
 #: Parameters of the main job of `submitit_delayed_launcher`. Edit it in place.
 DEFAULT_SLURM_CONF_MAIN: dict[str, Any] = {"timeout_min": 60}
 
-_SYNONYMS = {"timeout_min": "time", "name": "job_name", "tasks_per_node": "ntasks_per_node", "mem_gb": "mem"}
+_CPU_COUNTS = {"cpus_per_task", "cpus_per_gpu"}
 _SAME_MEANING = [
-    {"cpus_per_task", "cpus_per_gpu"},
+    _CPU_COUNTS,
     {"mem", "mem_per_cpu", "mem_per_gpu"},
-    {"gpus_per_node", "gpus_per_task", "gpus"},
+    {"gpus_per_node", "gpus_per_task", "gpus_per_socket", "gpus"},
+    {"ntasks_per_node", "ntasks", "ntasks_per_gpu"},
+    {"requeue", "no_requeue"},
 ]
-_EXTRA = "additional_parameters"
+# Options that list resources, each with the entry that means the same as some other options.
+_LISTED_COUNTS = [
+    ("tres_per_task", re.compile(r"cpu[=:].*"), _CPU_COUNTS),
+    ("gres", re.compile(r"(gres[/:])?gpu(:.*)?"), {"gpus_per_node"}),
+]
+_OPPOSITES = {"exclusive": "oversubscribe", "oversubscribe": "exclusive"}
+# From SLURM 23.11 on, an srun with no task count starts a task for each CPU that the job was allotted.
+_ONE_TASK = {"ntasks_per_node": 1}
+_LONGEST_WARNING = 90  # seconds before the time limit
 
 
-def merge(*layers: Mapping[str, Any] | None) -> dict[str, Any]:
-    """`SlurmExecutor`'s parameters. A later layer's key displaces earlier ones of the same meaning."""
-    merged: dict[str, Any] = {}
-    for layer in map(_normalised, filter(None, layers)):
-        displaced = set(layer).union(*(group for group in _SAME_MEANING if not group.isdisjoint(layer)))
-        merged = {name: value for name, value in merged.items() if name not in displaced} | layer
-    # submitit warns 90 s before the limit, which would leave a short job no time at all.
-    if str(merged.get("time")).isdigit() and int(merged["time"]) > 0:
-        merged.setdefault("signal_delay_s", min(90, 15 * int(merged["time"])))
-    known = SlurmExecutor._valid_parameters()
-    # sbatch refuses a request for 0 GPUs on a cluster that has none.
-    merged = {name: value for name, value in merged.items() if not (name.startswith("gpus") and value == 0)}
-    extra = {name: value for name, value in merged.items() if name not in known}
-    return {name: value for name, value in merged.items() if name in known} | {_EXTRA: extra}
+def node_parameters(cpus: int, *layers: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings of a node's job, which needs `cpus` CPUs unless one of the user's `layers` says otherwise."""
+    settings = merge({"cpus_per_task": cpus, "name": "distcollect"}, DEFAULT_SLURM_CONF, *layers)
+    for name in ("nodes", "ntasks_per_node"):
+        if str(settings.get(name, 1)) != "1":
+            raise ValueError(
+                f"slurm_kwargs has {name}={settings[name]}, but each entry of create_env_fn is one task: use 1"
+            )
+    # The program runs once, also where options such as ntasks or ntasks_per_gpu make room for more.
+    return settings | {"srun_args": ["--ntasks=1", *settings.get("srun_args", [])]}
 
 
-def _normalised(layer: Mapping[str, Any]) -> dict[str, Any]:
-    known = SlurmExecutor._valid_parameters()
-    result: dict[str, Any] = {}
-    # As in submitit, None means unset, and "slurm_time" wins over "timeout_min".
-    for key, value in sorted(layer.items(), key=lambda item: item[0].startswith("slurm_")):
-        bare = key.removeprefix("slurm_")
-        name = _SYNONYMS.get(bare, bare)
-        if value is None or key.startswith("local_"):
-            continue
-        if name not in known:
-            choices = ", ".join(sorted([*_SYNONYMS, *(f"slurm_{name}" for name in known)]))
-            raise ValueError(f"slurm_kwargs has an unknown parameter {key!r}; submitit knows {choices}")
-        result[name] = f"{round(value * 1024)}MB" if bare == "mem_gb" else value
-    if isinstance(result.get("time"), float):
-        result["time"] = math.ceil(result["time"])
-    result |= {name.replace("-", "_"): value for name, value in result.pop(_EXTRA, {}).items()}
-    for name, value in result.items():
-        if name not in ("setup", "teardown") and "\n" in f"{name}{value}":
-            raise ValueError(f"slurm_kwargs has a line break in {name!r}, which a batch script cannot hold")
-    return result
+def main_parameters(conf: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings of the delayed launcher's main job."""
+    settings = merge({"name": "distcollect-main"}, DEFAULT_SLURM_CONF_MAIN, conf, argument="submitit_main_conf")
+    # All tasks but the first end at once, and a site's WaitTime would then kill that one.
+    return settings | {"srun_args": ["--wait=0", *settings.get("srun_args", [])]}
+
+
+def merge(*layers: Mapping[str, Any] | None, argument: str = "slurm_kwargs") -> dict[str, Any]:
+    """A job's settings, by sbatch's names. A later layer's key overrides earlier keys of the same meaning.
+
+    Args:
+        layers: Parameters as users give them. None is skipped.
+        argument: What to call them in an error.
+    """
+    account = os.environ.get("SBATCH_ACCOUNT") or os.environ.get("SLURM_JOB_ACCOUNT") or None
+    merged = normalise({**_ONE_TASK, "account": account})
+    for layer in (normalise(layer, argument=argument) for layer in layers if layer is not None):
+        merged = _override(merged, layer)
+    if slurm.names_several(str(merged.get("clusters", ""))):
+        raise ValueError(f"{argument} has clusters={merged['clusters']!r}, but a run's jobs go to one: name only that")
+    # submitit's own warning, 90 s before the limit, would leave a short job no time at all.
+    if seconds := slurm.parse_duration(str(merged.get("time"))):
+        merged.setdefault("signal_delay_s", min(_LONGEST_WARNING, max(15, int(seconds / 4))))
+    return {name: value for name, value in merged.items() if not _is_left_out(name, value)}
+
+
+def _override(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Both layers, without the earlier settings that sbatch would refuse beside the later ones."""
+    kept = dict(earlier)
+    overridden = {name for group in _SAME_MEANING if not group.isdisjoint(later) for name in group}
+    overridden |= {opposite for name, opposite in _OPPOSITES.items() if later.get(name)}
+    for option, count, group in _LISTED_COUNTS:
+        if any(count.fullmatch(entry) for entry in str(later.get(option, "")).split(",")):
+            overridden |= group
+        elif option in kept and not group.isdisjoint(later):
+            kept[option] = ",".join(entry for entry in str(kept[option]).split(",") if not count.fullmatch(entry))
+            if not kept[option]:
+                overridden.add(option)
+    return {name: value for name, value in kept.items() if name not in overridden} | dict(later)
+
+
+def _is_left_out(name: str, value: Any) -> bool:
+    if name.startswith("gpus"):
+        return str(value) == "0"  # sbatch refuses a request for 0 GPUs on a cluster that has none
+    return value is False and name != "use_srun"
+
+
+def cluster(settings: Mapping[str, Any]) -> str | None:
+    """The cluster to submit to. None means the local one."""
+    default = os.environ.get("SLURM_CLUSTERS", "")  # users set it to several to see them all in squeue
+    return str(settings.get("clusters") or ("" if slurm.names_several(default) else default)) or None
+
+
+def for_submitit(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments from which submitit writes the batch script."""
+    # sbatch takes a backslash as an escape even inside quotes, and submitit quotes as for a shell.
+    escaped = {
+        name: value.replace("\\", "\\\\") if isinstance(value, str) else value for name, value in settings.items()
+    }
+    # submitit would give each job the wckey "submitit", which a site that enforces wckeys refuses.
+    arguments = {"wckey": None} | {name: value for name, value in escaped.items() if name in SUBMITIT_PARAMETERS}
+    arguments[ADDITIONAL] = {name: value for name, value in escaped.items() if name not in SUBMITIT_PARAMETERS}
+    if settings.get("use_srun", True):
+        ours = ["--export=ALL"]  # or srun would inherit the job's --export, and drop what setup has set
+        if "cpus_per_task" in settings:  # the srun of 22.05 and 23.02 does not inherit it, and may bind to one CPU
+            ours.append(f"--cpus-per-task={settings['cpus_per_task']}")
+        arguments["srun_args"] = [*ours, *settings.get("srun_args", [])]
+        arguments["setup"] = [*settings.get("setup", []), f"unset {slurm.TOKEN_VARIABLE}"]
+    return arguments | {"stderr_to_stdout": True}

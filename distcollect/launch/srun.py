@@ -3,72 +3,97 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from distcollect.errors import LaunchError
-from distcollect.forkserver import describe_exit
 from distcollect.launch import slurm
-from distcollect.launch.base import Launched, Launcher, State, Status
-from distcollect.launch.submitit import node_command
+from distcollect.launch.base import Job, Launcher, State, Status, node_command
+from distcollect.util.errors import LaunchError
+from distcollect.util.forkserver import describe_exit
+from distcollect.util.surroundings import Surroundings
+
+# There is no CPU count, which would imply --exact: a step without one gets all of the job's CPUs on its host.
+_STEP_OPTIONS = (
+    "--nodes=1",
+    "--ntasks=1",
+    "--overlap",  # or the step would wait for the CPUs that the learner's own step holds
+    "--cpu-bind=none",  # it may use all that the allocation has on its host
+)
 
 
 class SrunLauncher(Launcher):
+    """Spreads the nodes over the allocation's hosts, the learner's last."""
+
     poll_interval = 0.2
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, *, name: str = "distcollect") -> None:
         if "SLURM_JOB_ID" not in os.environ or "SLURM_JOB_NODELIST" not in os.environ:
             raise LaunchError(
-                "launcher='srun' needs an allocation: run under sbatch or salloc, or use launcher='submitit'"
+                "launcher='srun' needs an allocation: run under sbatch or salloc, or use launcher='submitit'",
+                stage="job",
             )
-        self._run_dir, self._job = run_dir, os.environ["SLURM_JOB_ID"]
+        if cluster := slurm.own_cluster():  # srun cannot be told a step's cluster
+            raise LaunchError(
+                f"launcher='srun' cannot start steps on another cluster, {cluster}: run the learner there, with sbatch",
+                stage="job",
+            )
+        self._run_dir, self._name, self._allocation = run_dir, name, os.environ["SLURM_JOB_ID"]
         hosts = slurm.run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
-        self._hosts = sorted(hosts, key=lambda host: host == os.environ.get("SLURMD_NODENAME"))  # the learner's last
+        self._hosts = sorted(hosts, key=lambda host: host == os.environ.get("SLURMD_NODENAME"))
+        self._surroundings = Surroundings.capture()
         self._steps: dict[str, subprocess.Popen[bytes]] = {}
+        self._step_hosts: dict[str, str] = {}
         self._stopped: list[subprocess.Popen[bytes]] = []
 
     def addresses(self) -> list[str]:
         return slurm.own_addresses()
 
-    def start(self, invitation: Any, nodes: Sequence[int], incarnation: int) -> list[Launched]:
-        return [self._start(node, incarnation) for node in nodes]
+    def start(
+        self, credentials: Any, nodes: Sequence[int], incarnation: int, *, avoid: Collection[str] = ()
+    ) -> list[Job]:
+        avoided = [host for host in dict.fromkeys(avoid) if host in self._hosts]
+        if len(avoided) == len(self._hosts):
+            del avoided[0]
+        hosts = [host for host in self._hosts if host not in avoided]
+        # A replacement moves on to the next host, as its last one may have been the fault.
+        return [self._start(node, incarnation, hosts[(node + incarnation) % len(hosts)]) for node in nodes]
 
-    def _start(self, node: int, incarnation: int) -> Launched:
-        host = self._hosts[(node + incarnation) % len(self._hosts)]  # a replacement moves on: its host may be the fault
-        job = Launched(f"{self._job}/{node}.{incarnation}", self._run_dir / f"node-{node}.log")
-        # Overlapping, or a step would wait for the CPUs that the learner's own step holds.
-        flags = ["--nodes=1", "--ntasks=1", "--overlap", "--whole", "--cpu-bind=none", "--job-name=distcollect"]
-        assert job.log is not None
-        with job.log.open("ab") as log:
+    def _start(self, node: int, incarnation: int, host: str) -> Job:
+        log_path = self._run_dir / f"node-{node}.log"
+        job = Job(id=f"{self._allocation}/{node}.{incarnation}", log=log_path)
+        srun = ["srun", f"--jobid={self._allocation}", f"--nodelist={host}", f"--job-name={self._name}", *_STEP_OPTIONS]
+        environment = slurm.clean_environment(self._surroundings)
+        environment.pop(slurm.TOKEN_VARIABLE, None)
+        with log_path.open("ab") as log:
             self._steps[job.id] = subprocess.Popen(
-                [
-                    "srun",
-                    f"--jobid={self._job}",
-                    f"--nodelist={host}",
-                    *flags,
-                    *node_command(self._run_dir, node, incarnation),
-                ],
+                [*srun, *node_command(self._run_dir, node, incarnation)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=slurm.clean_environment(),
+                env=environment,
+                cwd=self._surroundings.usable_folder(),
                 start_new_session=True,
             )
+        self._step_hosts[job.id] = host
         return job
 
-    def poll(self, jobs: Sequence[Launched]) -> dict[str, Status]:
-        codes = {job.id: self._steps[job.id].poll() for job in jobs}
-        return {
-            id: Status(State.RUNNING) if code is None else Status(State.ENDED, describe_exit(code))
-            for id, code in codes.items()
-        }
+    def poll(self, jobs: Sequence[Job]) -> dict[str, Status]:
+        return {job.id: self._status(job) for job in jobs}
 
-    def stop(self, job: Launched) -> str | None:
+    def _status(self, job: Job) -> Status:
+        host = self._step_hosts[job.id]
+        if (code := self._steps[job.id].poll()) is None:
+            return Status(State.RUNNING, host=host)
+        return Status(State.ENDED, reason=describe_exit(code), host=host)
+
+    def stop(self, job: Job) -> str | None:
         step = self._steps.pop(job.id)
+        del self._step_hosts[job.id]
         code = step.poll()
         step.terminate()  # srun answers by killing its step
         self._stopped = [other for other in (*self._stopped, step) if other.poll() is None]
@@ -76,12 +101,20 @@ class SrunLauncher(Launcher):
 
     def close(self) -> None:
         steps = [*self._steps.values(), *self._stopped]
-        for end in (subprocess.Popen.terminate, subprocess.Popen.kill, subprocess.Popen.poll):
-            deadline = time.monotonic() + 2
-            for step in steps:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    step.wait(max(0, deadline - time.monotonic()))
-                end(step)
+        _wait_for(steps)  # most have been told to exit
+        for step in steps:
+            step.terminate()
+        _wait_for(steps)
+        for step in steps:
+            step.kill()
+        _wait_for(steps)
 
     def neighbours(self, nodes: int) -> int:
-        return -(-nodes // len(self._hosts))
+        return math.ceil(nodes / len(self._hosts))
+
+
+def _wait_for(steps: list[subprocess.Popen[bytes]], seconds: float = 2) -> None:
+    deadline = time.monotonic() + seconds
+    for step in steps:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            step.wait(max(0, deadline - time.monotonic()))

@@ -3,69 +3,87 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from distcollect.transport.control import Control, check_size
-from distcollect.transport.group import GlooLink, NcclLink
-from distcollect.transport.link import Link
-from distcollect.transport.messages import Fragment, Job, Parcel, Weights
-from distcollect.transport.rpc import LearnerRpcLink, NodeRpcLink
-from distcollect.transport.shm import ShmLink
+from distcollect.transport.links.base import LinkSettings
+from distcollect.transport.links.table import open_link
+from distcollect.transport.messages import Bundle, Fragment, Parcel, WeightsPart
+from distcollect.util.countdown import Countdown
 
-#: The limit for a policy's weights, and for one fragment, packed or unpacked.
+#: The limit for one fragment, packed or unpacked.
 MAX_DATA = 32 << 30
 _SLOWEST = 250_000  # bytes a second, below which a link counts as stalled
 STALLED = "its data link stalled"
 
-_LINKS: dict[str, tuple[type[Link], type[Link]]] = {  # the node's end, then the supervisor's
-    "gloo": (GlooLink, GlooLink),
-    "nccl": (NcclLink, NcclLink),
-    "rpc": (NodeRpcLink, LearnerRpcLink),
-    "shm": (ShmLink, ShmLink),
-}
-
 
 class Channel:
-    def __init__(self, control: Control, job: Job, supervisor: bool) -> None:
+    """Sends a message's `data` over the link, and the rest of it over the control connection, as a `Parcel`.
+
+    Only the supervisor times transfers, in both directions: a node cannot tell a stalled link from a paused learner.
+    """
+
+    def __init__(self, control: Control, settings: LinkSettings) -> None:
         self.control = control
-        self.link = _LINKS[job.link.kind][supervisor](control, job, supervisor)
-        self._lock = threading.Lock()
-        self._supervisor, self._timeout = supervisor, job.limits.heartbeat_timeout
-        self._deadline = math.inf
+        self.link = open_link(control, settings)
+        self._settings = settings
+        self._send_lock = threading.Lock()
+        #: The time left for each call to the link that is under way, by the thread that makes it.
+        self._calls: dict[int, Countdown] = {}
+        #: The time left for the last data sent to arrive.
+        self._delivery: Countdown | None = None
+        self._last_size = 0
 
     def transferring(self) -> bool:
-        return self._deadline < math.inf
+        """Whether a thread of the supervisor's is inside a call to the link."""
+        return bool(self._calls)
 
     def stalled(self) -> bool:
-        """Whether a transfer is overdue. A link can go silent by itself, as when a firewall forgets it."""
-        return time.monotonic() > self._deadline
+        """Whether a transfer is overdue. A link can go silent by itself, as when a firewall forgets it.
 
-    def _timed(self, size: int, transfer: Callable[..., Any], *args: Any) -> Any:
-        self._deadline = time.monotonic() + self._timeout + size / _SLOWEST
-        try:
-            return transfer(*args)
-        finally:
-            self._deadline = math.inf
+        The supervisor calls this about once a second, or more often. Time in which it could not does not count. On a
+        node the answer is always False.
+        """
+        if any(call.expired() for call in list(self._calls.values())):
+            return True
+        return (delivery := self._delivery) is not None and self.link.is_sending() and delivery.expired()
 
     def send(self, message: Any) -> None:
-        if not isinstance(message, Fragment | Weights) or not len(message.data):
+        if not isinstance(message, Fragment | Bundle | WeightsPart) or not len(message.data):
             self.control.send(message)
             return
         data, bare = message.data, dataclasses.replace(message, data=None)  # type: ignore[arg-type]
-        check_size("a fragment or weight push", len(data), MAX_DATA)
-        with self._lock:
-            # A node's send may rightly wait for a paused learner.
-            note = self._timed(len(data), self.link.send, data) if self._supervisor else self.link.send(data)
-            self.control.send(Parcel(bare, len(data), note))
+        size = len(data)
+        check_size("a fragment", size, MAX_DATA)
+        with self._send_lock:
+            if self.link.send_waits_for_take:
+                self.control.send(Parcel(message=bare, size=size, note=None))
+                self._timed(size, self.link.send, data)
+            else:
+                # The link may first wait for the data that was sent before.
+                note = self._timed(size + self._last_size, self.link.send, data)
+                self._last_size = size
+                self._delivery = self._time_limit(size)
+                self.control.send(Parcel(message=bare, size=size, note=note))
 
     def unwrap(self, message: Any) -> Any:
         """A message from the control connection, with its data. Parcels must be unwrapped in order."""
         if not isinstance(message, Parcel):
             return message
-        check_size("a fragment or weight push", message.size, MAX_DATA)
+        check_size("a fragment", message.size, MAX_DATA)
         data = self._timed(message.size, self.link.take, message.size, message.note)
         return dataclasses.replace(message.message, data=data)
+
+    def _time_limit(self, size: int) -> Countdown | None:
+        return Countdown(self._settings.timeout + size / _SLOWEST) if self._settings.is_supervisor else None
+
+    def _timed(self, size: int, transfer: Callable[..., Any], *args: Any) -> Any:
+        if (time_limit := self._time_limit(size)) is None:
+            return transfer(*args)
+        self._calls[threading.get_ident()] = time_limit
+        try:
+            return transfer(*args)
+        finally:
+            del self._calls[threading.get_ident()]

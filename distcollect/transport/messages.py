@@ -6,64 +6,90 @@ protocol. Messages are pickled onto the control connection; the `data` of a mess
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from distcollect.rollout.fragment import Layout
-from distcollect.rollout.loop import RolloutOptions
+from distcollect.data.catalogue import BuiltPolicy
+from distcollect.data.fragment import NO_DATA, Fragment, Layout
+from distcollect.data.group import Group
+from distcollect.data.options import RolloutOptions
+from distcollect.data.weights import Form, Snapshot
+from distcollect.util.errors import CollectorError, Stage
+from distcollect.util.warning_relay import Warned
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 1
+PROTOCOL = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_restarts: int
+    """When a node or worker counts as lost. The collectors' arguments of the same names explain each."""
+
     heartbeat_timeout: float
     fragment_timeout: float | None
     startup_timeout: float
+    on_env_error: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
+    """What is particular to one worker."""
+
     id: int
-    factory: Any  # pickled, unless the worker is in the learner's process
+    #: Pickled, unless the worker is in the learner's process.
+    factory: Any
     device: torch.device
 
 
 @dataclass(frozen=True)
 class LinkSpec:
-    kind: str  # "gloo", "nccl", "rpc" or "shm"
+    """Which link carries the data: a name from `links/table.py`, and that link's own options."""
+
+    kind: str
     options: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hello:
     """Node to supervisor, once both have proved the secret."""
 
     host: str
     pid: int
+    #: SLURM's name for the host, which may differ from the host's own.
+    slurm_host: str | None
+    #: Python's major and minor version. Pickled functions run only on the one that pickled them.
+    python: str
 
 
-@dataclass(frozen=True)
-class Job:
+@dataclass(frozen=True, kw_only=True)
+class NodeSpec:
     """Supervisor to node: what to run."""
 
     workers: tuple[WorkerSpec, ...]
-    policy: Any  # pickled, like the factories
-    context: Any
-    frames: int  # in each fragment
+    #: The policy without its weights' values, or its factory. Pickled, like the envs' factories.
+    policy: Any
+    #: A pickled `Context`, or None if the worker is in the learner's process.
+    context: bytes | None
+    #: How many frames each fragment holds, or None if each holds a group of whole episodes.
+    frames: int | None
     options: RolloutOptions
     compression: str | None
     limits: Limits
     link: LinkSpec
-    #: Seeds whatever the factories draw. Each replacement appends its incarnation.
+    #: Seeds whatever the factories draw. Each supervisor appends the incarnation of a replacement.
     build_seed: tuple[int, ...]
     #: How many nodes share this one's CPUs, itself included.
     neighbours: int = 1
+    #: Whether even a single worker gets a process of its own, so that it can be replaced without a new job.
+    isolate_workers: bool = False
+    #: Whether its output goes to a log of its own, rather than where the learner's does.
+    has_log: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,59 +105,130 @@ class Heartbeat:
     """Node to supervisor, from then on."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Joined:
     """A worker has built its env."""
 
     worker: int
     batch_size: tuple[int, ...]
     partial_resets: bool
+    #: None unless `policy_factory` made the policy.
+    built_policy: BuiltPolicy | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Weights:
-    """Sent once to a node, just before the first credit that needs this version."""
+    """Sent once to a node, just before the first credit that needs this version. It travels as `WeightsPart`s."""
 
     version: int
+    #: Every tensor that has ever been supplied.
+    tensors: Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """The bytes from `start` to `stop` of a stored tensor, which has `size` of them."""
+
+    name: str
+    form: Form
+    size: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsPart:
+    """Some of the tensors in which a version differs from the one that was last sent on this connection."""
+
+    version: int
+    pieces: list[Piece]
+    is_last: bool
+    #: The pieces, end to end.
     data: np.ndarray
 
 
-@dataclass(frozen=True)
-class Credit:
-    """Collect one fragment with the weights last sent. A worker's first credit brings its seeds."""
+@dataclass(frozen=True, kw_only=True)
+class SharedTensor:
+    """Where a stored tensor's bytes lie in its node's shared file."""
+
+    form: Form
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedWeights:
+    """What a node sends its workers in the place of `Weights`: where they find its own copy."""
+
+    version: int
+    path: str
+    tensors: dict[str, SharedTensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collect:
+    """Gives a worker one credit: collect a fragment with the weights last sent, and answer with that `Fragment`."""
 
     worker: int
     serial: int
+    #: Whether to take random actions, as in the warm-up.
     random: bool
+    #: The seeds of the policy and of the env, with a worker's first credit and with every group.
     seeds: list[int] | None
+    #: The episodes to run, in a run of whole episodes.
+    group: Group | None = None
+    #: The batch's number, if the fragment may wait on its node for the others of that batch.
+    batch: int | None = None
 
 
 @dataclass(frozen=True)
-class Fragment:
-    """The answer to a credit."""
+class Credits:
+    """Several credits for one node, in the order in which they were given."""
 
-    worker: int
-    serial: int
-    #: The serial of the fragment that this one continues, in the rows that are not `fresh`.
-    previous: int | None
-    fresh: bytes
-    version: int
-    returns: list[float]
-    lengths: list[int]
-    layout: Layout
+    each: list[Collect]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bundle:
+    """Several small fragments from one node, in the order in which they were made."""
+
+    #: Without their data.
+    fragments: list[Fragment]
+    #: How many bytes of `data` each has.
+    sizes: list[int]
     data: np.ndarray
 
+    @staticmethod
+    def of(fragments: list[Fragment], allocate: Callable[[int], np.ndarray]) -> Bundle:
+        """Move the fragments' data into one buffer from `allocate`."""
+        sizes = [len(fragment.data) for fragment in fragments]
+        data = np.concatenate([fragment.data for fragment in fragments], out=allocate(sum(sizes)))
+        layouts: list[Layout] = []
+        for fragment in fragments:
+            fragment.data = NO_DATA
+            if fragment.layout not in layouts:
+                layouts.append(fragment.layout)
+            fragment.layout = layouts[layouts.index(fragment.layout)]  # equal ones are then unpickled only once
+        return Bundle(fragments=fragments, sizes=sizes, data=data)
 
-@dataclass(frozen=True)
+    def open(self) -> list[Fragment]:
+        """The fragments, each with its share of the data."""
+        for fragment, size, end in zip(self.fragments, self.sizes, itertools.accumulate(self.sizes), strict=True):
+            fragment.data = self.data[end - size : end]
+        return self.fragments
+
+
+@dataclass(frozen=True, kw_only=True)
 class Parcel:
     """Either way: a message whose `data`, of `size` bytes, is to be taken from the link."""
 
-    message: Weights | Fragment
+    message: WeightsPart | Fragment | Bundle
     size: int
+    #: What the sending end of the link tells the other about where the data lies.
     note: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Call:
     """Call a method on a worker's envs, after the credits sent so far."""
 
@@ -140,37 +237,110 @@ class Call:
     pickled: bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reply:
+    """The answer to a `Call`: its pickled results, or the traceback of its error."""
+
     worker: int
     number: int
-    pickled: bytes
-    error: str | None
+    pickled: bytes = b""
+    traceback: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    """Something that the user may want to know, which needs no answer."""
+
+    text: str
+    is_warning: bool = True
+    #: The Python warning that it tells of. The user hears of each once, however many workers give it.
+    warned: Warned | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retiring:
+    """These workers are near their job's time limit: give them no more credits, and hang up once they owe none."""
+
+    workers: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostLoss:
+    """A loss as it would count against its host. It never leaves the supervisor's process."""
+
+    host: str
+    launched_at: float
+    was_productive: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Lost:
     """These workers are gone with their credits, and will be replaced."""
 
     workers: tuple[int, ...]
     reason: str
+    #: A planned loss does not count against `max_restarts`.
+    planned: bool = False
+    #: Whether they made way for successors that are ready, so that nothing was lost but the running episodes.
+    handed_over: bool = False
+    #: Of the env's exception, under `on_env_error="restart"`.
+    traceback: str | None = None
+    #: Set if the loss has not been counted against the host, because a group of episodes may have caused it.
+    host_loss: HostLoss | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Leaving:
-    """Node to supervisor: replace me. A planned leave does not count against `max_restarts`."""
+    """Node to supervisor: replace me. The fields become those of `Lost`."""
 
     reason: str
     planned: bool = False
+    traceback: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed:
+    """The run cannot go on. Each supervisor on the way to the user adds what it knows."""
+
+    error: type[Exception]
+    message: str
+    stage: Stage | None = None
+    node: int | None = None
+    worker: int | None = None
+    traceback: str | None = None
+    log: Path | None = None
+    log_tail: str = ""
+
+    def exception(self) -> Exception:
+        """What the user's call raises."""
+        is_ours = issubclass(self.error, CollectorError)
+        error = (self.error if issubclass(self.error, CollectorError) else CollectorError)(
+            self.message,
+            stage=self.stage,
+            node=self.node,
+            worker=self.worker,
+            log=self.log,
+            log_tail=self.log_tail,
+            remote_traceback=self.traceback,
+        )
+        return error if is_ours else self.error(str(error))
 
 
 @dataclass(frozen=True)
-class Failed:
-    """The run cannot go on."""
-
-    error: type[Exception]
-    text: str
+class Close:
+    """Supervisor to node, in an orderly shutdown: drop what you are doing, and close your envs."""
 
 
-Order = Weights | Credit | Call
-Event = Joined | Fragment | Reply | Lost | Failed
+@dataclass(frozen=True)
+class Closing:
+    """The node has stopped, and so is neither frozen nor stuck: its `close()` is worth a wait."""
+
+
+@dataclass(frozen=True)
+class Closed:
+    """Its envs are closed and its files flushed. It exits when the supervisor hangs up."""
+
+
+#: What goes down to workers, and what comes up from them.
+Command = Weights | SharedWeights | Collect | Call
+Event = Joined | Fragment | Bundle | Reply | Notice | Retiring | Lost | Failed

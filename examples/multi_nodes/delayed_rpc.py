@@ -16,7 +16,7 @@ args = parse_delayed(__doc__)
 )
 def main():
     collector = RPCDataCollector(
-        [env_creator(args.env)] * args.num_jobs,
+        [env_creator(args)] * args.num_jobs,
         frames_per_batch=args.frames_per_batch,
         total_frames=args.total_frames,
         num_workers_per_collector=args.num_workers,

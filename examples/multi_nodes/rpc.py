@@ -1,12 +1,12 @@
 """Collect on SLURM over torch.distributed.rpc."""
 
-from common import SYNC, drain, env_creator, parse_submitit
+from common import drain, env_creator, parse_submitit
 
 from distcollect import RPCDataCollector
 
-args = parse_submitit(__doc__, SYNC)
+args = parse_submitit(__doc__, backend=False)
 collector = RPCDataCollector(
-    [env_creator(args.env)] * args.num_nodes,
+    [env_creator(args)] * args.num_nodes,
     policy=None,  # random actions
     frames_per_batch=args.frames_per_batch,
     total_frames=args.total_frames,

@@ -4,7 +4,7 @@ from common import drain, node_layout, parse
 
 from distcollect import DistributedDataCollector
 
-args = parse(__doc__, backend=True, sync=True)
+args = parse(__doc__, backend=True)
 factories, workers = node_layout(args)
 collector = DistributedDataCollector(
     factories,

@@ -4,7 +4,7 @@ from common import drain, node_layout, parse
 
 from distcollect import RPCDataCollector
 
-args = parse(__doc__, backend=False, sync=True)
+args = parse(__doc__, backend=False)
 factories, workers = node_layout(args)
 collector = RPCDataCollector(
     factories,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,11 +15,17 @@ from tests.helpers import ROOT, SYSTEM_PATH, started, until
 
 SCRIPT = ROOT / "tests/slurm-lab"
 NODES = [f"compute-node-with-long-name-{i}" for i in (1, 2, 3)]
+#: The Debian suite whose SLURM the tests run on: trixie has 24.11, and forky 26.05.
+SUITE = os.environ.get("SLURM_LAB_SUITE", "trixie")
 
 
 class Lab:
-    def __init__(self, folder):
+    """A cluster. An empty `suite` is the machine's own SLURM with no accounting; `settings` go in slurm.conf."""
+
+    def __init__(self, folder, suite, settings):
         self.environment = {
+            "SLURM_LAB_SETTINGS": " ".join(settings),
+            "SLURM_LAB_SUITE": suite,
             "SLURM_LAB_DIR": str(folder),
             "PATH": SYSTEM_PATH,
             "PYTHON": sys.executable,
@@ -27,9 +34,9 @@ class Lab:
 
     @classmethod
     @contextlib.contextmanager
-    def running(cls):
+    def running(cls, suite=SUITE, settings=()):
         with tempfile.TemporaryDirectory(prefix="slurm-lab-") as folder:
-            lab = cls(folder)
+            lab = cls(folder, suite, settings)
             lab.control("up")
             try:
                 yield lab
@@ -72,6 +79,15 @@ class Lab:
         """The ids of the jobs that have not ended."""
         return self.run("squeue", "-h", "-r", "-o", "%i", *filters).split()
 
+    def task_counts(self, since):
+        """The number of tasks in each step of the jobs after `since`, from accounting."""
+        rows = self.run("sacct", "-nP", "-S", "now-1hour", "-o", "JobIDRaw,NTasks").split()
+        steps = [re.fullmatch(r"(\d+)\.\d+\|(\d+)", row) for row in rows]
+        return [int(step[2]) for step in steps if step and int(step[1]) > since]
+
+    def newest_job(self):
+        return max(map(int, self.run("squeue", "-h", "-t", "all", "-o", "%A").split()), default=0)
+
     def programs(self):
         """The processes in the cluster that run this project."""
         found = []
@@ -82,9 +98,9 @@ class Lab:
         return found
 
 
-def scenario(name, *args):
-    """The command that runs a function of `scenarios.py`."""
-    return [sys.executable, "-u", "-m", "tests.cluster.scenarios", name, *map(str, args)]
+def scenario(name, *args, module="scenarios"):
+    """The command that runs a function of a module of this folder."""
+    return [sys.executable, "-u", "-m", f"tests.cluster.{module}", name, *map(str, args)]
 
 
 def enter_lab(module):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import distcollect as dc
-from distcollect.launch import slurm
+from tests import episode_fakes
 from tests.cluster.lab import NODES, SCRIPT
 from tests.fakes import Breaks, Const, Count, Sampler, Stamped, cartpole
 from tests.helpers import collector, until, values
@@ -74,24 +75,17 @@ def across(there, kind):
             assert values(batch, "observation") == [1, 2, 3] * 2 and set(values(batch, "action")) == {5}
             [node] = running.stats()["nodes"]
             assert node["host"] == there != socket.gethostname()
-            assert run("squeue", "-h", "-j", node["job_id"], "-o", "%C %D") == "3 1"
+            assert run("squeue", "-h", "-j", node["job_id"], "-O", "cpus-per-task,NumTasks").split() == ["3", "1"]
     assert dict(os.environ) == before
     print("crossed")
-
-
-def addresses():
-    assert slurm.node_address(NODES[1]) == "node-2.interconnect.slurm-lab.test"
-    os.environ["SINFO_PARTITION"] = "other"
-    assert slurm.node_address(NODES[2]) == "192.168.77.13" and slurm.node_address("login") is None
-    assert slurm.own_addresses()[0] == "192.168.77.10"
 
 
 def long_queue():
     with (
         cluster_is_full() as blocker,
-        collector("dist-sync", [Count], frames=3, launcher="submitit", startup_timeout=15) as running,
+        collector("dist-sync", [Count], frames=3, launcher="submitit", startup_timeout=40) as running,
     ):
-        canceller = subprocess.Popen(["sh", "-c", 'sleep 20; scancel "$0"', blocker])
+        canceller = subprocess.Popen(["sh", "-c", 'sleep 45; scancel "$0"', blocker])
         assert values(next(running), "observation") == [1, 2, 3]
         canceller.wait()
 
@@ -112,6 +106,8 @@ def bad_launches():
         launch(slurm_kwargs={"slurm_setup": ["sleep 100"]}, startup_timeout=2)
     with pytest.raises(dc.LaunchError, match="(?s)cannot reach the learner.*set master_addr"):
         launch(master_addr="127.0.0.1")
+    with pytest.raises(dc.LaunchError, match="QOSMaxCpuPerNode"):
+        launch(slurm_kwargs={"qos": "small", "cpus_per_task": 4})
     with pytest.raises(ValueError, match="log_dir=.* has a %"):
         launch(log_dir="100%j")
     with pytest.raises(dc.WorkerError, match="(?s)node 0 .*ZeroDivisionError.*Log: .*a 'b' \\$c"):
@@ -153,8 +149,10 @@ def recovers(kind, fault, launcher="submitit"):
         finally:
             if fault == "cut":
                 run(SCRIPT, "heal", victim["host"])
-        while running.stats()["nodes"][1]["state"] != "running" or 1 not in train():
+        while running.stats()["nodes"][1]["state"] != "running":
             train()
+        while 1 not in train():
+            pass
         assert running.stats()["nodes"][1]["job_id"] != victim["job_id"]
         assert launcher == "srun" or len(node_jobs()) == 2, "SLURM's requeue was doubled"
         while ledger.frames < running.total_frames:
@@ -163,6 +161,36 @@ def recovers(kind, fault, launcher="submitit"):
         assert running.next() is None and running.stats()["restarts"] == 1
     assert len(ledger.stamps) == running.total_frames
     print("recovered")
+
+
+def episodes_through_a_preemption():
+    """Trains through the preemption of a node that holds a group, beside an evaluator with a job of its own."""
+
+    def preempt(index):
+        if index == 2:
+            victim = running.stats()["nodes"][1]
+            os.kill(victim["pid"], signal.SIGSTOP)
+            with pytest.raises(TimeoutError):
+                running.next(timeout=0.5)
+            run("sbatch", "-p", "urgent", "-w", victim["host"], "-c8", "--output=/dev/null", "--wrap=sleep 1")
+        if index == 4:
+            until(lambda: running.stats()["restarts"] and running.stats()["nodes"][1]["state"] == "running", 120)
+        evaluator.submit(tag=index)
+
+    policy = episode_fakes.Learner()
+    options = {"launcher": "submitit", "slurm_kwargs": {"cpus_per_task": 8, "slurm_partition": "main"}}
+    with (
+        episode_fakes.training_collector(dc.DistributedSyncDataCollector, 2, policy, **options) as running,
+        dc.Evaluator(episode_fakes.four_cartpoles, policy, episodes=6, **options) as evaluator,
+    ):
+        results = episode_fakes.train(running, policy, 6, before_batch=preempt)
+        rounds = [evaluator.poll(timeout=None) for _ in range(6)]
+        assert running.stats()["restarts"] == 1 and len(node_jobs()) == 3
+    assert [each["tag"] for each in rounds] == list(range(6))
+    with dc.Evaluator(episode_fakes.four_cartpoles, episode_fakes.Learner(), episodes=6) as local:
+        assert local.evaluate()["returns"] == rounds[0]["returns"] != rounds[-1]["returns"]
+    episode_fakes.assert_same_training(results, episode_fakes.train_in_process(6))
+    print("repeated")
 
 
 def delayed_recovers():
@@ -185,7 +213,8 @@ def elastic():
 
 
 def time_limit():
-    with collector("dist-sync", [Stamped], frames=20, launcher="submitit", slurm_kwargs={"timeout_min": 1}) as running:
+    options = {"launcher": "submitit", "slurm_kwargs": {"timeout_min": 1}, "handover": False}
+    with collector("dist-sync", [Stamped], frames=20, **options) as running:
         ledger = Ledger()
         while not running.stats()["restarts"]:
             ledger.add(next(running))
@@ -211,7 +240,7 @@ def delayed_endings():
         exit()
 
     with cluster_is_full() as blocker:
-        canceller = subprocess.Popen(["sh", "-c", 'sleep 4; scancel "$0"', blocker])
+        canceller = subprocess.Popen(["sh", "-c", 'sleep 6; scancel "$0"', blocker])
         assert launch(exits, slurm_nodelist=NODES[2]) is None
         canceller.wait()
     with pytest.raises(dc.WorkerError, match="the env broke on step 5"):
@@ -223,6 +252,8 @@ def delayed_endings():
         launch(exits, slurm_setup=["echo no such module", "exit 1"])
     with pytest.raises(dc.LaunchError, match="PartitionConfig|configuration is not available"):
         launch(exits, cpus_per_task=99)
+    with pytest.raises(dc.LaunchError, match="can never start the main job.*QOSMinCpuNotSatisfied"):
+        launch(exits, qos="big")
 
 
 if __name__ == "__main__":

@@ -35,10 +35,6 @@ def test_the_learner_and_a_node_on_each_host_and_from_each_kind_of_job(lab, here
     assert "crossed" in in_job(lab, [f"--nodelist={NODES[here]}", "-N1", flag], command)
 
 
-def test_addresses(lab):
-    lab.run(*scenario("addresses"))
-
-
 def test_time_in_the_queue_is_reported_and_never_counts(lab):
     assert "waiting in SLURM's queue (Resources): node 0 (job" in lab.run(*scenario("long_queue"))
 
@@ -48,7 +44,7 @@ def test_launches_that_cannot_work_say_why(lab):
 
 
 def test_the_delayed_launcher_copes_with_every_ending(lab):
-    assert "is waiting in SLURM's queue (Resources)" in lab.run(*scenario("delayed_endings"))
+    assert "waiting in SLURM's queue (Resources): the main job" in lab.run(*scenario("delayed_endings"))
 
 
 @pytest.mark.parametrize(
@@ -64,6 +60,10 @@ def test_the_delayed_launcher_copes_with_every_ending(lab):
 def test_a_run_survives(lab, kind, fault):
     output = lab.run(*scenario("recovers", kind, fault))
     assert "recovered" in output and output.count("was lost") == 1
+
+
+def test_a_seed_gives_the_same_episodes_through_a_preemption_and_beside_an_evaluator(lab):
+    assert "repeated" in lab.run(*scenario("episodes_through_a_preemption"))
 
 
 def test_a_step_is_replaced(lab):

@@ -1,8 +1,8 @@
 """One suite over every collector class."""
 
-import functools
 import gc
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +11,20 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, Tenso
 
 import distcollect as dc
 from tests.fakes import Const, Count, Sampler, Stamped, cartpole, echo, remember
-from tests.helpers import ASYNC, KINDS, SYNC, assert_equal, collect, collector, rows, streams, values
+from tests.helpers import ASYNC, KINDS, SYNC, assert_equal, collect, collector, rows, streams, until, values
+from tests.marks import quick_cases
 from tests.oracle import Ledger
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def quick_for(*quick, among=KINDS):
+    """Run a test for every kind, but only under `full` for those that are not `quick`."""
+    return pytest.mark.parametrize("kind", quick_cases(among, quick))
+
+
+# What the loop does cannot depend on the link that carries its fragments.
+loop_option = quick_for("in-process", "dist-async")
 
 
 @every_kind
@@ -35,7 +45,7 @@ def test_keys_shapes_and_contents(kind):
         assert values(row, "next", "done") == [0, 0, 1] * 3 and not row["done"].any()
 
 
-@every_kind
+@loop_option
 def test_max_frames_per_traj(kind):
     for row in streams(collect(kind, lambda: Count(100), frames=3, batches=6, max_frames_per_traj=4)):
         assert values(row, "next", "observation")[:6] == [2, 3, 4, 5, 2, 3]
@@ -44,7 +54,7 @@ def test_max_frames_per_traj(kind):
         assert values(row, "next", "truncated")[:6] == [0, 0, 0, 1, 0, 0] and not row["next", "terminated"].any()
 
 
-@every_kind
+@loop_option
 def test_reset_at_each_iter(kind):
     batches = collect(kind, Count, frames=8, batches=3, reset_at_each_iter=True)
     every_row = [row for batch in batches for row in rows(batch)]
@@ -55,7 +65,7 @@ def test_reset_at_each_iter(kind):
     assert len(torch.cat(every_row)["collector", "traj_ids"].unique()) == 3 * len(every_row)
 
 
-@every_kind
+@loop_option
 def test_recurrent_state_crosses_batches_and_clears_at_reset(kind):
     policy = TensorDictSequential(remember, TensorDictModule(lambda first: first.float(), ["is_init"], ["saw"]))
     for row in streams(collect(kind, Count, policy, frames=4, batches=4)):
@@ -64,7 +74,7 @@ def test_recurrent_state_crosses_batches_and_clears_at_reset(kind):
         assert values(row, "is_init")[:8] == values(row, "saw")[:8] == [1, 0, 0, 1, 0, 0, 1, 0]
 
 
-@pytest.mark.parametrize("kind", SYNC)
+@quick_for("multi-sync", among=SYNC)
 def test_split_trajs(kind):
     [batch] = collect(kind, [lambda: Count(3), lambda: Count(4)], frames=12, split_trajs=True)
     mask = batch["collector", "mask"]
@@ -73,7 +83,7 @@ def test_split_trajs(kind):
     assert batch["observation"][..., 0].tolist() == [[1, 2, 3, 0]] * 4 + [[1, 2, 3, 4]] * 3
 
 
-@every_kind
+@loop_option
 def test_warm_up_has_the_policys_keys(kind):
     policy = Sampler()
     batches = collect(kind, cartpole, policy, frames=40, batches=3, init_random_frames=1)
@@ -112,7 +122,7 @@ class Picture(Count):
         return np.full((64, 64, 3), self.count, np.uint8)
 
 
-@every_kind
+@loop_option
 def test_a_batch_belongs_to_the_user(kind):
     with collector(kind, lambda: Picture(250), frames=20) as running:
         batch = next(running)
@@ -142,7 +152,7 @@ def seeded_run(kind, seed, **options):
     return torch.cat(batches, -1)
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_a_seed_gives_the_same_batches_in_every_sync_class(lag):
     first, *others = [seeded_run(kind, 7, max_policy_lag=lag) for kind in SYNC]
     for other in others:
@@ -192,7 +202,7 @@ def test_collecting_in_process_leaves_the_callers_generators_alone():
     assert draws(True) == draws(False)
 
 
-@pytest.mark.parametrize("kind", ["in-process", "dist-async"])
+@quick_for("in-process", among=["in-process", "dist-async"])
 @pytest.mark.parametrize(("exploration", "varies"), [({}, True), ({"exploration_type": "mean"}, False)])
 def test_exploration_is_random_by_default(kind, exploration, varies):
     policy = TensorDictSequential(
@@ -202,7 +212,7 @@ def test_exploration_is_random_by_default(kind, exploration, varies):
     assert bool(collect(kind, Count, policy, frames=5, **exploration)[0]["action"].any()) == varies
 
 
-@every_kind
+@quick_for("in-process", "multi-sync", "rpc-async")
 def test_call_env_reaches_every_env(kind):
     with collector(kind, dc.SerialEnv(2, Count), frames=12, create_env_kwargs=None) as running:
         envs = 2 if kind == "in-process" else 4
@@ -213,7 +223,9 @@ def test_call_env_reaches_every_env(kind):
         assert running.call_env("length") == [2] * envs
 
 
-@pytest.mark.parametrize("cls", [dc.DistributedDataCollector, dc.RPCDataCollector])
+@pytest.mark.parametrize(
+    "cls", [dc.DistributedDataCollector, pytest.param(dc.RPCDataCollector, marks=pytest.mark.full)]
+)
 @pytest.mark.parametrize(
     ("sync", "workers", "node_class", "shape"),
     [
@@ -249,14 +261,32 @@ def test_postproc_env_kwargs_and_unusual_outputs():
 
 
 def test_async_does_not_wait_for_a_slow_node_nor_forget_it():
-    factories = [functools.partial(Count, delay=delay) for delay in (0.1, 5)]
-    workers = []
-    with collector("dist-async", factories, Const(), frames=1) as running:
-        while 1 not in workers:
-            workers += values(next(running), "collector", "worker_id")
-    assert len(workers) > 10
+    gate = Path("gate").absolute()
+
+    class Gated(Count):
+        def step(self, action):
+            until(gate.exists)
+            return super().step(action)
+
+    with collector("dist-async", [Count, Gated], Const(), frames=1) as running:
+        assert [values(next(running), "collector", "worker_id") for _ in range(12)] == [[0]] * 12
+        gate.touch()
+        assert any(values(next(running), "collector", "worker_id") == [1] for _ in range(100_000))
 
 
+@pytest.mark.full
+def test_current_class_names_collect_as_their_old_names_do():
+    def shape(cls, factories, **options):
+        with cls(factories, frames_per_batch=4, **options) as running:
+            return tuple(next(running).shape)
+
+    assert shape(dc.Collector, Count) == shape(dc.MultiAsyncCollector, [Count]) == (4,)
+    assert shape(dc.MultiSyncCollector, [Count]) == shape(dc.DistributedSyncCollector, [Count], launcher="mp") == (1, 4)
+    assert shape(dc.DistributedCollector, [Count], launcher="mp") == (4,)
+    assert shape(dc.RPCCollector, [Count], launcher="mp") == (4,)
+
+
+@pytest.mark.full
 def test_habits_of_old_scripts():
     with dc.set_gym_backend("gym"):
         env = dc.ParallelEnv(2, dc.EnvCreator(lambda: dc.GymEnv("ALE/Pong-v5")))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import distcollect as dc
 from tests.fakes import Count
-from tests.helpers import alive, collect, collector, python, started, until, values, workers_alive
+from tests.helpers import alive, collect, collector, python, sampled, started, until, values, workers_alive
 
 LEARNER = """
 import os, sys, time
@@ -43,23 +43,26 @@ else:
 """
 
 
-@pytest.mark.parametrize("ending", ["kill", "interrupt", "exit"])
+@pytest.mark.parametrize("ending", sampled(["kill", "interrupt", "exit"], quick=["kill"]))
 def test_however_the_learner_ends_nothing_remains(ending):
-    shared = set(os.listdir("/dev/shm"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with started([sys.executable, "-c", LEARNER, ending], start_new_session=True, **pipes) as learner:
         assert learner.stdout.readline() == "ready\n"
         family = [child for child in psutil.Process(learner.pid).children(True) if os.getsid(child.pid) != learner.pid]
         assert len(family) == 15  # the fork server, 3 nodes, 7 workers and 4 envs
+        # Intel's OpenMP has files of its own there, which it cannot remove when it is killed.
+        mapped = {region.path for child in family for region in child.memory_maps()}
+        shared = {path for path in mapped if path.startswith("/dev/shm/") and "__KMP" not in path}
         if ending == "exit":
             print(file=learner.stdin, flush=True)
         else:
             learner.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)
         assert learner.wait(10) == {"kill": -9, "interrupt": -2, "exit": 0}[ending]
         until(lambda: not any(alive(child.pid) for child in family), 10)
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert shared and not any(map(os.path.exists, shared))
 
 
+@pytest.mark.full
 def test_a_script_needs_no_main_guard_and_shutdown_ends_every_process(tmp_path):
     (tmp_path / "script.py").write_text("""
 import psutil, distcollect as dc
@@ -73,6 +76,7 @@ print(psutil.Process().children())
     assert python("script.py").stdout == "once\n[2, 5]\n[]\n"
 
 
+@pytest.mark.full
 def test_shutdown_ends_a_stopped_fork_server_and_its_stopped_children(tmp_path):
     (tmp_path / "script.py").write_text("""
 import faulthandler, psutil, distcollect as dc

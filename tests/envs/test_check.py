@@ -22,7 +22,7 @@ class Lies(Count):
         return np.zeros(3, np.uint8) if self.count == 1 else self.value
 
 
-@pytest.mark.parametrize("kind", ["in-process", "dist-async"])
+@pytest.mark.parametrize("kind", ["in-process", pytest.param("dist-async", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("value", "form"),
     [
@@ -74,6 +74,16 @@ def test_a_batch_needs_matching_envs():
         dc.SerialEnv(2, [Count, lambda: Lies(0)]).reset()
 
 
+def test_counts_may_be_numpy_integers_and_a_wrong_keyword_names_the_class():
+    env = dc.SerialEnv(np.int64(2), lambda: dc.GymWrapper(Count(9), frame_skip=np.int64(2)))
+    assert env.rollout(np.int64(1))["next", "observation"].flatten().tolist() == [3, 3]
+    for cls in (dc.SerialEnv, dc.ParallelEnv):
+        with pytest.raises(TypeError, match=f"{cls.__name__}.*'use_buffer'"):
+            cls(2, Count, use_buffer=False)
+    with pytest.raises(TypeError, match="CompositeSpec.*'shpe'"):
+        dc.CompositeSpec(shpe=(2,))
+
+
 def test_reading_a_parallel_envs_spec_leaves_no_process():
     assert dc.ParallelEnv(2, Count).action_spec.shape == (2, 1)
     assert not workers_alive()
@@ -94,6 +104,7 @@ def test_a_missing_extra_gives_the_install_command(module, extra, make, monkeypa
         make()
 
 
+@pytest.mark.full
 def test_importing_loads_no_env_library_and_changes_no_setting():
     code = """
 import logging, multiprocessing, os, sys, torch, tensordict

@@ -1,6 +1,7 @@
 """One suite over every back end that can host the counting env."""
 
 import functools
+import itertools
 
 import gymnasium
 import numpy as np
@@ -10,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import distcollect as dc
 from tests.fakes import Count, CountTD, ObjectCounter, Wordy, echo, objects, remember
 from tests.helpers import KINDS, collect, rows, values
+from tests.marks import quick_cases
 
 
 def makers(lengths, cls=Count):
@@ -62,8 +64,19 @@ def run(name, lengths, steps, policy=echo, kind="in-process", **options):
     return collect(kind, lambda: make(lengths), policy, frames=steps * len(lengths), **options)
 
 
-@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
-@pytest.mark.parametrize("name", ALL)
+def back_ends(names):
+    """The quick tests leave out those that start processes, but for one."""
+    slow = [name for name in names if ("async" in name or "parallel" in name) and name != "parallel"]
+    return pytest.mark.parametrize("name", quick_cases(names, [name for name in names if name not in slow]))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    quick_cases(
+        list(itertools.product(ALL, ["in-process", "dist-sync"])),
+        [*((name, "in-process") for name in ALL), *((name, "dist-sync") for name in ("serial", "parallel", "uneven"))],
+    ),
+)
 def test_episode_ends_keep_the_final_observation(name, kind):
     for batch in run(name, [3, 3], 9, kind=kind, batches=2):
         for row in rows(batch):
@@ -73,7 +86,7 @@ def test_episode_ends_keep_the_final_observation(name, kind):
             assert values(row, "next", "reward") == [1] * 9
 
 
-@pytest.mark.parametrize("name", [*BACK_ENDS, "legacy-async"])
+@back_ends([*BACK_ENDS, "legacy-async"])
 def test_each_env_of_a_batch_resets_by_itself(name):
     [batch] = run(name, [2, 5], 10)
     ids, reward = batch["collector", "traj_ids"], batch["next", "reward"][..., 0]
@@ -81,7 +94,7 @@ def test_each_env_of_a_batch_resets_by_itself(name):
     assert values(batch, "next", "observation") == [2, 3] * 5 + [2, 3, 4, 5, 6] * 2
 
 
-@pytest.mark.parametrize("name", BACK_ENDS)
+@back_ends(BACK_ENDS)
 def test_a_step_limit_cuts_one_env_while_another_ends(name):
     short, long = rows(run(name, [2, 100], 7, max_frames_per_traj=4)[0])
     assert values(short, "next", "observation") == [2, 3, 2, 3, 2, 3, 2] and not short["next", "truncated"].any()
@@ -90,7 +103,7 @@ def test_a_step_limit_cuts_one_env_while_another_ends(name):
     assert values(long, "next", "truncated") == [0, 0, 0, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize("name", ALL)
+@back_ends(ALL)
 def test_reset_at_each_iter_restarts_every_env(name):
     for batch in run(name, [2, 3], 4, batches=3, reset_at_each_iter=True):
         assert values(batch, "observation") == [1, 2, 1, 2, 1, 2, 3, 1]
@@ -114,7 +127,7 @@ def test_uneven_rows_drop_their_surplus_and_mark_the_gap():
     assert set(values(first, "collector", "traj_ids")).isdisjoint(values(second, "collector", "traj_ids"))
 
 
-@pytest.mark.parametrize("name", [*BACK_ENDS, "legacy-async"])
+@back_ends([*BACK_ENDS, "legacy-async"])
 def test_the_tensordict_face(name):
     env = ALL[name]([2, 5])
     env = env if isinstance(env, dc.EnvBase) else dc.GymWrapper(env)
@@ -146,7 +159,11 @@ WORDY = {
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [*((name, "in-process") for name in WORDY), *(("parallel", k) for k in KINDS[1:])]
+    ("name", "kind"),
+    [
+        *((name, "in-process") for name in WORDY),
+        *quick_cases([("parallel", k) for k in KINDS[1:]], [("parallel", "dist-async")]),
+    ],
 )
 def test_objects_arrive_intact(name, kind):
     [batch] = collect(kind, WORDY[name], frames=8)
@@ -170,7 +187,7 @@ def test_objects_as_state_and_as_actions(cls, use_buffers):
     assert result.get(("next", "heard")).tolist() == [["go"] * 50] * 2
 
 
-@pytest.mark.parametrize("kind", ["in-process", "multi-sync", "rpc-async"])
+@pytest.mark.parametrize("kind", quick_cases(["in-process", "multi-sync", "rpc-async"], ["in-process", "multi-sync"]))
 def test_a_policy_may_write_objects(kind):
     def speak(td):
         return td.set_non_tensor("action", {"said": td["counter"]})

@@ -1,8 +1,12 @@
+import types
+
 import pytest
 
 import distcollect as dc
+from distcollect.launch import delayed, watcher
 from tests.fakes import Count
 from tests.helpers import values
+from tests.launch.fake_slurm import queue_line
 
 
 def main(cls=dc.DistributedDataCollector, **options):
@@ -28,3 +32,28 @@ def test_without_slurm_the_function_runs_here(caplog):
 def test_a_disagreement_names_both_values(launcher, options, message):
     with pytest.raises(ValueError, match=message):
         dc.submitit_delayed_launcher(**{"num_jobs": 2, **launcher})(main)(**options)
+
+
+def test_a_waiting_main_job_costs_few_listings_and_queries(fake_slurm, monkeypatch):
+    """Ten minutes in the queue, on a made-up clock."""
+    clock, pauses = types.SimpleNamespace(monotonic=lambda: sum(pauses)), []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 600:
+            fake_slurm.prints("squeue", queue_line(1, "CANCELLED"))
+
+    clock.sleep = sleep
+    monkeypatch.setattr(delayed, "time", clock)
+    monkeypatch.setattr(watcher, "time", clock)
+    fake_slurm.numbers_jobs()
+    fake_slurm.prints("squeue", queue_line(1, "PENDING", "Priority"))
+    with pytest.raises(dc.LaunchError, match=r"ended without a result \(CANCELLED\)") as caught:
+        dc.submitit_delayed_launcher(2)(main)()
+    assert caught.value.stage == "job" and len(pauses) < 330 and len(fake_slurm.calls("squeue")) < 50
+
+
+def test_a_wrong_parameter_names_its_argument():
+    for argument in ("submitit_main_conf", "submitit_collection_conf"):
+        with pytest.raises(ValueError, match=f"{argument} has an unknown parameter 'acount'"):
+            dc.submitit_delayed_launcher(2, **{argument: {"acount": "a"}})(main)()

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import distcollect as dc
-from distcollect import memory
-from distcollect.transport import door, messages
+from distcollect.transport import listener, messages
 from distcollect.transport.control import Control, TooLarge
+from distcollect.util import memory
 from tests.fakes import Count, Stamped
 from tests.helpers import collector, until, values
 from tests.oracle import Ledger
@@ -31,12 +31,13 @@ def framed(thing):
     return struct.pack("!Q", len(body)) + body
 
 
-def is_dropped(sock):
+def heard_until_dropped(sock):
+    heard = b""
     sock.settimeout(20)
     with contextlib.suppress(ConnectionResetError):
-        while sock.recv(4096):
-            pass
-    return True
+        while more := sock.recv(4096):
+            heard += more
+    return heard
 
 
 def listening(pids):
@@ -47,18 +48,18 @@ def listening(pids):
 def test_strangers_are_dropped_unread_and_delay_nobody():
     ledger = Ledger()
     with collector("dist-async", [Stamped], frames=5) as running, collector("dist-async", [Count], frames=1) as other:
-        invitation = door.Invitation.load(running.run_dir)
-        address = ("127.0.0.1", invitation.port)
+        credentials = listener.Credentials.load(running.run_dir)
+        address = ("127.0.0.1", credentials.port)
         with contextlib.ExitStack() as stack:
             for _ in range(300):
                 stack.enter_context(socket.create_connection(address))
             for junk in (framed(Marker()), os.urandom(4000), b"GET / HTTP/1.1\r\n" * 9, b"\xff" * 76):
                 with socket.create_connection(address) as sock:
                     sock.sendall(junk)
-                    assert is_dropped(sock)
-            for secret in ("", door.Invitation.load(other.run_dir).secret):
+                    assert len(heard_until_dropped(sock)) <= 32, "a stranger got more than the nonce"
+            for secret in ("", listener.Credentials.load(other.run_dir).secret):
                 with pytest.raises(dc.LaunchError, match="turned away"):
-                    door.dial(dataclasses.replace(invitation, secret=secret), 0, 0)
+                    listener.connect(dataclasses.replace(credentials, secret=secret), 0, 0)
             running.add_nodes(1)
             while 1 not in values(batch := next(running), "collector", "worker_id"):
                 ledger.add(batch)
@@ -67,21 +68,23 @@ def test_strangers_are_dropped_unread_and_delay_nobody():
 
 
 def test_a_node_does_not_trust_a_learner_without_the_secret(monkeypatch):
-    real = door._proof
+    real = listener._proof
     monkeypatch.setattr(
-        door, "_proof", lambda secret, role, text: os.urandom(32) if role == b"supervisor" else real(secret, role, text)
+        listener,
+        "_proof",
+        lambda secret, role, text: os.urandom(32) if role == b"supervisor" else real(secret, role, text),
     )
-    with contextlib.closing(door.Door("127.0.0.1", 0, lambda control, *_: control.close())) as listener:
-        invitation = door.Invitation(["127.0.0.1"], listener.port, listener.secret)
+    with contextlib.closing(listener.Listener("127.0.0.1", 0, lambda control, *_: control.close())) as server:
+        credentials = listener.Credentials(["127.0.0.1"], server.port, server.secret)
         with pytest.raises(dc.LaunchError, match="another run answers there"):
-            door.dial(invitation, 0, 0)
+            listener.connect(credentials, 0, 0)
 
 
 def test_an_old_copy_of_a_node_is_turned_away(caplog):
     with collector("dist-sync", [Count], frames=3) as running:
         next(running)
         with (
-            contextlib.closing(door.dial(door.Invitation.load(running.run_dir), 0, 0)) as copy,
+            contextlib.closing(listener.connect(listener.Credentials.load(running.run_dir), 0, 0)) as copy,
             pytest.raises(ConnectionError),
         ):
             copy.receive()
@@ -90,7 +93,7 @@ def test_an_old_copy_of_a_node_is_turned_away(caplog):
 
 
 def test_another_protocol_version_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr("distcollect.fleet.PROTOCOL", 77)
+    monkeypatch.setattr("distcollect.supervise.fleet.PROTOCOL", 77)
     with pytest.raises(dc.LaunchError, match=f"node 0 .*protocol version {messages.PROTOCOL}, and the learner 77"):
         next(collector("dist-sync", [Count], frames=3))
 
@@ -109,7 +112,7 @@ def test_a_length_is_checked_before_memory_is_allocated():
 def test_local_runs_listen_on_loopback_and_keep_the_secret(kind):
     with collector(kind, Count, frames=4, num_workers_per_collector=2) as running:
         next(running)
-        secret = door.Invitation.load(running.run_dir).secret
+        secret = listener.Credentials.load(running.run_dir).secret
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         assert {address.ip for address in listening(process.pid for process in family)} == {"127.0.0.1"}
         assert all(secret not in f"{process.cmdline()}{process.environ()}" for process in family)

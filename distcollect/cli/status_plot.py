@@ -1,0 +1,84 @@
+"""Draws a run's history."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from distcollect.cli.status_reader import Reading
+from distcollect.learner.status import Sample
+from distcollect.util.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_UNITS = {"days": 86400, "hours": 3600, "minutes": 60}
+
+
+def save(reading: Reading, path: Path) -> None:
+    figure = draw(reading)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, format=path.suffix[1:] or "png", dpi=110)
+
+
+def draw(reading: Reading) -> Figure:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter, MaxNLocator
+    except ImportError:
+        raise ValueError("--plot needs matplotlib: run `pip install matplotlib`") from None
+
+    status, history = reading.status, reading.status.history
+    length = status.written_at - status.started_at
+    unit, unit_seconds = next((each for each in _UNITS.items() if length >= 3 * each[1]), ("seconds", 1))
+
+    def since_start(time: float) -> float:
+        return (time - status.started_at) / unit_seconds
+
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    rate, lag, returns = figure.subplots(3, sharex=True)
+    figure.suptitle(printable(f"{reading.run_dir.name} ({reading.state})"), parse_math=False)
+    corners = _rate_corners(history)
+    rate.plot([since_start(time) for time, _ in corners], [value for _, value in corners], drawstyle="steps-pre")
+    rate.yaxis.set_major_formatter(EngFormatter(sep=""))
+    rate.set(ylabel="frames/s", ylim=(0, 1.1 * max((value for _, value in corners), default=1)))
+
+    collecting = [sample for sample in history if sample.frames]
+    times, lags = [since_start(sample.time) for sample in collecting], [sample.policy_lag for sample in collecting]
+    marker = "." if len(collecting) < 50 else ""
+    lag.plot(times, lags, drawstyle="steps-pre", marker=marker)
+    lag.yaxis.set_major_locator(MaxNLocator(nbins=4, integer=True))
+    lag.set(ylabel="policy lag (versions)", ylim=(-0.2, max(lags, default=0) + 1))
+    means = [math.nan if sample.mean_return is None else sample.mean_return for sample in collecting]
+    returns.plot(times, means, marker=marker)
+    returns.set(ylabel="mean return", xlabel=f"{unit} since the start", xlim=(0, max(length, 1) / unit_seconds))
+
+    fault_times = [since_start(sample.time) for sample in history if sample.faults]
+    for axes in (rate, lag, returns):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.3)
+        # Many lines would hide the curves, so they shrink to ticks.
+        height = 1 if len(fault_times) <= 20 else 0.08
+        marks = axes.vlines(
+            fault_times, 0, height, transform=axes.get_xaxis_transform(), color="tab:red", linewidth=1, clip_on=False
+        )
+    if fault_times:
+        label = f"a node or worker was lost ({sum(sample.faults for sample in history):,} in all)"
+        figure.legend([marks], [label], loc="outside lower right", frameon=False)
+    figure.align_ylabels()
+    return figure
+
+
+def _rate_corners(history: list[Sample]) -> list[tuple[float, float]]:
+    """Times, each with the rate since the one before. Samples without a batch are skipped: batches may be slow."""
+    corners: list[tuple[float, float]] = []
+    frames, seconds = 0, 0.0
+    for sample in history:
+        if sample.frames > frames and sample.collecting_seconds > seconds:
+            rate = (sample.frames - frames) / (sample.collecting_seconds - seconds)
+            if not corners:
+                corners.append((sample.time - sample.collecting_seconds, rate))
+            corners.append((sample.time, rate))
+            frames, seconds = sample.frames, sample.collecting_seconds
+    return corners

@@ -1,0 +1,282 @@
+"""Evaluation beside training: rounds of whole episodes, on workers of their own."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import itertools
+import math
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
+from torch import nn
+
+from distcollect.collectors.cluster import ClusterCollector
+from distcollect.collectors.options import (
+    GROUPS,
+    BackendOptions,
+    ClusterOptions,
+    CollectOptions,
+    EnvSource,
+    Keywords,
+    PolicyOrWeights,
+    WorkerOptions,
+    check_tasks,
+)
+from distcollect.collectors.surface import public_collector
+from distcollect.data.specs import Device
+from distcollect.data.weights import Snapshot
+from distcollect.learner.tasks import Tasks
+from distcollect.learner.versions import PushRule
+from distcollect.transport.messages import LinkSpec
+from distcollect.util import checks
+from distcollect.util.resources import start_thread
+from distcollect.worker.policies import Policy
+
+_Weights: TypeAlias = nn.Module | Mapping[str, Any] | TensorDictBase | None
+_DEFAULT_EPISODES = 10
+_MOST_TASKS = 100_000
+
+
+@public_collector
+class Evaluator:
+    """Plays rounds of whole episodes on workers of its own. Every round plays the same starts.
+
+    A round's result is a dict with `returns` and `lengths`, which are lists in the order of the episodes, and with
+    `mean_return`, `episodes` as from `pop_episodes`, the `batch`, and the `tag` that the round was given.
+
+    Args:
+        create_env_fn: A function or class that makes an env, or a `SerialEnv` or `ParallelEnv` that has not been used.
+            A list of them gives one node for each.
+        episodes: The number of episodes in a round, unless `tasks` is given.
+        tasks: A dict for each episode of a round, as for a collector. There may be 100,000 at most.
+        seed: Seeds the envs and the policy's sampling, alike in every round.
+        log_dir: A folder that the nodes share. The evaluator's own folder is made in `evaluation` inside it.
+
+    Example:
+        >>> import torch
+        >>> from distcollect import Evaluator, GymEnv
+        >>> with Evaluator(lambda: GymEnv("CartPole-v1"), torch.nn.Linear(4, 2), episodes=3) as evaluator:
+        ...     first, second = evaluator.evaluate(), evaluator.evaluate()
+        >>> len(first["returns"]), first["returns"] == second["returns"]
+        (3, True)
+    """
+
+    def __init__(
+        self,
+        create_env_fn: EnvSource | Sequence[EnvSource],
+        policy: PolicyOrWeights | None = None,
+        *,
+        episodes: int = _DEFAULT_EPISODES,
+        tasks: Iterable[Keywords] | None = None,
+        seed: int | None = 0,
+        exploration_type: InteractionType | str | None = "deterministic",
+        launcher: str = "mp",
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        backend: str = BackendOptions.backend,
+        traj_format: str = CollectOptions.traj_format,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        max_restarts: int = WorkerOptions.max_restarts,
+        on_env_error: str = WorkerOptions.on_env_error,
+        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
+        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
+        startup_timeout: float = WorkerOptions.startup_timeout,
+        num_workers_per_collector: int = ClusterOptions.num_workers_per_collector,
+        collector_kwargs: Keywords | Sequence[Keywords] | None = ClusterOptions.collector_kwargs,
+        slurm_kwargs: Keywords | None = ClusterOptions.slurm_kwargs,
+        handover: bool = ClusterOptions.handover,
+        min_nodes: int | None = ClusterOptions.min_nodes,
+        compression: str | None = ClusterOptions.compression,
+        tcp_port: int | str | None = ClusterOptions.tcp_port,
+        master_addr: str | None = ClusterOptions.master_addr,
+        log_dir: str | os.PathLike[str] = ClusterOptions.log_dir,
+        run_name: str | None = ClusterOptions.run_name,
+        forward_logs: bool = ClusterOptions.forward_logs,
+    ) -> None:
+        arguments = {field.name: field.default for group in GROUPS for field in dataclasses.fields(group)} | locals()
+        episodes = checks.integer("episodes", episodes, 1)
+        listed = None if tasks is None else _list_tasks(tasks, episodes=episodes)
+        arguments |= {
+            "create_env_fn": create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn],
+            "trajs_per_batch": episodes if listed is None else len(listed),
+            "tasks": None if listed is None else itertools.cycle(listed),
+            # So that `distcollect status` goes on showing the training run.
+            "log_dir": checks.folder("log_dir", log_dir) / "evaluation",
+        }
+        del arguments["self"]
+        link = LinkSpec(BackendOptions.take(arguments).backend)
+        collector = ClusterCollector(arguments=arguments, sync=True, link=link, push_rule=PushRule(), in_rounds=True)
+        #: The folder with the evaluator's status, job files and node logs.
+        self.run_dir = collector.run_dir
+        self._rounds = _Rounds(collector)
+        #: The submitted rounds that `poll` has not returned, oldest first.
+        self._submitted: collections.deque[_Round] = collections.deque()
+        weakref.finalize(self, self._rounds.close_dropped, os.getpid())
+
+    def evaluate(self, weights: _Weights = None) -> dict[str, Any]:
+        """Play a round, after those that were submitted before, and wait for its result.
+
+        Args:
+            weights: A module, a state dict or a TensorDict. None takes the policy's own weights as they are now.
+        """
+        own = self._rounds.add(weights, tag=None)
+        self._rounds.wait_for(own, timeout=None)
+        assert own.result is not None
+        return own.result
+
+    def submit(self, weights: _Weights = None, tag: Any = None) -> None:
+        """Copy the weights for a round, and return at once. Rounds are played in the order of their submission.
+
+        Args:
+            weights: As for `evaluate`.
+            tag: Comes back with the result. The number of frames so far is a usual one.
+        """
+        self._submitted.append(self._rounds.add(weights, tag=tag))
+
+    def poll(self, timeout: float | None = 0) -> dict[str, Any] | None:
+        """The result of the oldest submitted round, once only. None if it has not finished, or if there is none.
+
+        Args:
+            timeout: How many seconds to wait for it. None waits until it has finished.
+        """
+        if timeout is not None and (
+            isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout >= 0
+        ):
+            raise ValueError(f"timeout must be a number of seconds, such as 60, or None, not {timeout!r}")
+        if self._submitted and self._rounds.wait_for(self._submitted[0], timeout=timeout):
+            return self._submitted.popleft().result
+        return None
+
+    @property
+    def pending(self) -> int:
+        """The number of submitted rounds that `poll` has not returned."""
+        return len(self._submitted)
+
+    def shutdown(self) -> None:
+        """End the workers and jobs, and drop the rounds that have not finished.
+
+        It also happens at the end of a `with` block, on an error, when the evaluator is dropped, and at exit.
+        """
+        self._rounds.close()
+        self._submitted = collections.deque(each for each in self._submitted if each.result is not None)
+
+    def __enter__(self) -> Evaluator:
+        return self
+
+    def __exit__(self, kind: object = None, error: BaseException | None = None, traceback: object = None) -> None:
+        self.shutdown()
+
+
+def _list_tasks(tasks: Iterable[Keywords], *, episodes: int) -> list[Keywords]:
+    listed = [copy.deepcopy(task) for task in itertools.islice(check_tasks("tasks", tasks), _MOST_TASKS + 1)]
+    if not 0 < len(listed) <= _MOST_TASKS:
+        found = f"more than {_MOST_TASKS:,}" if listed else "none"
+        raise ValueError(f"tasks must hold the episodes of one round, from 1 to {_MOST_TASKS:,}, but holds {found}")
+    if episodes not in (_DEFAULT_EPISODES, len(listed)):
+        raise ValueError(f"a round has an episode for each of the {len(listed)} tasks: leave out episodes={episodes}")
+    Tasks(listed, batch_size=len(listed)).draw()  # which checks them before any job is submitted
+    return listed
+
+
+@dataclass(kw_only=True)
+class _Round:
+    """The weights to play with, until there is a result."""
+
+    weights: Snapshot
+    tag: Any
+    result: dict[str, Any] | None = None
+
+
+class _Rounds:
+    """Plays the rounds in a thread, so that the next one begins while the user trains."""
+
+    def __init__(self, collector: ClusterCollector) -> None:
+        self._collector, self._versions = collector, collector._run.versions
+        self._changed = threading.Condition()
+        self._waiting: collections.deque[_Round] = collections.deque()
+        #: Why no more rounds are played.
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._play, name="distcollect-evaluator", daemon=True)
+        start_thread(self._thread)
+
+    def add(self, weights: _Weights, *, tag: Any) -> _Round:
+        if self._error is not None:
+            raise self._error
+        new = _Round(weights=self._versions.set_aside(weights), tag=tag)
+        with self._changed:
+            self._waiting.append(new)
+            self._changed.notify_all()
+        return new
+
+    def wait_for(self, awaited: _Round, *, timeout: float | None) -> bool:
+        """Whether the round finished in time. It raises what keeps the round from ever finishing."""
+        with self._changed:
+            seconds = None if timeout == math.inf else timeout
+            self._changed.wait_for(lambda: awaited.result is not None or self._error is not None, seconds)
+            if awaited.result is None and self._error is not None:
+                raise self._error
+            return awaited.result is not None
+
+    def _play(self) -> None:
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._waiting or self._error is not None)
+                    if self._error is not None:
+                        return
+                    current = self._waiting.popleft()
+                self._play_round(current)
+                del current  # don't hold its batch while idle
+        except BaseException as error:
+            self._collector.shutdown()
+            self._stop(error)
+
+    def _play_round(self, current: _Round) -> None:
+        self._versions.push_snapshot(current.weights)
+        current.weights = {}
+        batch = next(self._collector)
+        episodes = self._collector.pop_episodes()
+        returns = [episode["return"] for episode in episodes]
+        with self._changed, np.errstate(all="ignore"):
+            current.result = {
+                "returns": returns,
+                "lengths": [episode["length"] for episode in episodes],
+                "mean_return": np.mean(returns, axis=0).tolist(),
+                "episodes": episodes,
+                "batch": batch,
+                "tag": current.tag,
+            }
+            self._changed.notify_all()
+
+    def _stop(self, error: BaseException) -> None:
+        with self._changed:
+            self._error = self._error or error
+            self._waiting.clear()
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        self._stop(RuntimeError("the evaluator has been shut down"))
+        self._collector.shutdown()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def close_dropped(self, owner: int) -> None:
+        if os.getpid() != owner:  # a forked child, such as a DataLoader's
+            return
+        if threading.current_thread().name.startswith("distcollect"):  # as for a collector that is dropped
+            threading.Thread(target=self.close).start()
+        else:
+            self.close()

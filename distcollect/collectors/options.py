@@ -1,0 +1,342 @@
+"""The collectors' keyword arguments. Each one's default, check and description are written here, once.
+
+The public classes name the same arguments in their signatures, take their defaults from here, and get their `Args:`
+from here too.
+"""
+
+# ruff: noqa: RUF009 - `option` makes a dataclass field
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
+from torch import nn
+from torch.utils.data import DataLoader
+
+from distcollect.data.arrays import Key, format_key
+from distcollect.data.keys import FLAGS
+from distcollect.data.specs import Device
+from distcollect.envs.batch import EnvBatch
+from distcollect.launch.table import LAUNCHERS
+from distcollect.learner.dispatcher import MAX_BATCHES_AHEAD
+from distcollect.transport.links.table import BACKENDS
+from distcollect.util import checks
+from distcollect.worker.policies import Policy
+
+Keywords = Mapping[str, Any]
+#: An entry of `create_env_fn`.
+EnvSource = Callable[..., Any] | EnvBatch
+#: What `policy` may be. Only beside a `policy_factory` will a mapping of tensors do.
+PolicyOrWeights = Policy | Mapping[str, Any]
+Self = TypeVar("Self", bound="Options")
+
+
+def option(default: Any, check: Callable[[str, Any], Any], description: str) -> Any:
+    """A field whose `check` takes the argument's name and value, and returns the value in its one inner form."""
+    return dataclasses.field(default=default, metadata={"check": check, "description": description})
+
+
+def _at_least(least: int) -> Callable[[str, Any], int]:
+    return lambda name, value: checks.integer(name, value, least)
+
+
+def _off_or_at_least(least: int) -> Callable[[str, Any], int | None]:
+    return lambda name, value: checks.optional_integer(name, value, least)
+
+
+def _one_of(*choices: Any) -> Callable[[str, Any], Any]:
+    return functools.partial(checks.choice, choices=choices)
+
+
+def _none_or(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _factory(name: str, value: Any) -> Any:
+    if value is not None and (not callable(value) or isinstance(value, nn.Module)):
+        raise TypeError(
+            f"{name} must be None or a function that makes a policy, not a {type(value).__name__}: "
+            "give a policy that is already built as policy"
+        )
+    return value
+
+
+class _InOrder:
+    """The items of a data set that has a length and indices."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._items[index] for index in range(len(self)))
+
+
+def check_tasks(name: str, value: Any) -> Any:
+    is_iterable = isinstance(value, Iterable) or hasattr(type(value), "__getitem__")  # as a torch Dataset has
+    if value is not None and (not is_iterable or isinstance(value, str | bytes | dict)):
+        raise TypeError(
+            f"{name} must be an iterable with a dict for each episode, such as [{{'seed': 1}}, {{'seed': 2}}] "
+            f"or a running generator, not {reprlib.repr(value)}"
+        )
+    if isinstance(value, DataLoader) and value.batch_size is not None:
+        raise ValueError(f"{name} must give one dict for each episode, so make its DataLoader with batch_size=None")
+    if isinstance(value, Sized) and not isinstance(value, Iterable):  # Python would read it until an IndexError
+        return _InOrder(value)
+    return value
+
+
+def _flattened(key: Any) -> tuple[Any, ...]:
+    """A key's parts. A TensorDict allows tuples within tuples, and a key from a YAML file is a list."""
+    return tuple(part for each in key for part in _flattened(each)) if isinstance(key, tuple | list) else (key,)
+
+
+def _excluded_keys(name: str, value: Any) -> tuple[Key, ...]:
+    given = [] if value is None else [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    keys = []
+    for each in given:
+        key = _flattened(each)
+        if not (key and all(isinstance(part, str) for part in key)):
+            raise TypeError(f"{name} must be a list of keys, such as [('next', 'pixels'), 'logits'], but has {each!r}")
+        if key == ("next",) or key[0] == "collector" or key[-1:] in FLAGS:
+            advice = ". A nested key is a tuple inside the list, as in [('next', 'pixels')]" if len(key) == 1 else ""
+            raise ValueError(f"{name} has {format_key(key)}, but flags and ids cannot be excluded{advice}")
+        keys.append(key)
+    return tuple(keys)
+
+
+def _checked_later(name: str, value: Any) -> Any:
+    """For an argument whose meaning depends on others, and which is checked where they meet."""
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of keyword arguments."""
+
+    @classmethod
+    def take(cls: type[Self], arguments: Mapping[str, Any]) -> Self:
+        """This group's share of a constructor's `locals()`, checked."""
+        fields = dataclasses.fields(cls)
+        return cls(**{each.name: each.metadata["check"](each.name, arguments[each.name]) for each in fields})
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectOptions(Options):
+    """What every collector takes."""
+
+    policy: PolicyOrWeights | None = option(
+        None,
+        lambda name, value: value if isinstance(value, Mapping) else checks.optional_callable(name, value),
+        "A callable on TensorDicts, or a plain module from observation to action. None takes random actions. "
+        "Workers act with copies of it, whose weights change only by a push. Beside `policy_factory` it only supplies "
+        "weights, matched by name. It may then hold just some of them, and may be a dict of tensors.",
+    )
+    policy_factory: Callable[[], Policy] | None = option(
+        None,
+        _factory,
+        "Each worker calls it with no arguments to build its policy, under a seed that is the same on all of them. "
+        "Tensors that neither `policy` nor a push supplies must come out equal on every worker.",
+    )
+    frames_per_batch: int | None = option(
+        None,
+        _none_or(_at_least(1)),
+        "The number of frames in each batch. The envs that fill a batch must be able to share it evenly. "
+        "Give either this or `trajs_per_batch`.",
+    )
+    trajs_per_batch: int | None = option(
+        None, _none_or(_at_least(1)), "The number of whole episodes in each batch, each under one policy version."
+    )
+    traj_format: str = option(
+        "padded",
+        _one_of("padded", "cat"),
+        'With `trajs_per_batch`: "padded" gives a row for each episode, with `("collector", "mask")`, and "cat" gives '
+        "the episodes end to end.",
+    )
+    tasks: Iterable[Keywords] | None = option(
+        None,
+        check_tasks,
+        'With `trajs_per_batch`: a dict for each episode. Its "seed" and "options" go to the env\'s `reset`, and any '
+        "other entry is an input of the policy and is recorded. The run ends when the tasks do.",
+    )
+    total_frames: int | None = option(
+        -1,
+        _off_or_at_least(1),
+        "The run ends with the batch that reaches this many frames, and warns if `frames_per_batch` does not divide "
+        "it. -1 means never.",
+    )
+    seed: int | None = option(
+        None, _none_or(_at_least(0)), "Seeds every env and the policy's sampling. None draws a fresh seed."
+    )
+    max_frames_per_traj: int | None = option(
+        -1, _off_or_at_least(1), "An episode is truncated and reset after this many steps. -1 means never."
+    )
+    init_random_frames: int | None = option(
+        -1, _off_or_at_least(0), "The batches that cover this many frames are collected with random actions."
+    )
+    reset_at_each_iter: bool = option(
+        False, checks.flag, "Whether every episode is truncated and reset at the end of each batch."
+    )
+    split_trajs: bool = option(
+        False, checks.flag, 'Whether a batch has one padded row for each trajectory, with `("collector", "mask")`.'
+    )
+    exclude_keys: tuple[Key, ...] = option(
+        (),
+        _excluded_keys,
+        'Keys to leave out of batches, such as `[("next", "pixels")]`. They are neither sent nor rebuilt, and the '
+        "policy still gets them. Flags and ids cannot be excluded.",
+    )
+    postproc: Callable[[TensorDictBase], Any] | None = option(
+        None, checks.optional_callable, "Is called on each batch in the learner, and its result is delivered."
+    )
+    exploration_type: InteractionType | str | None = option(
+        "random",
+        lambda name, value: checks.exploration(value),
+        "How tensordict's probabilistic modules choose actions: an `InteractionType`, or its name.",
+    )
+    create_env_kwargs: Keywords | Sequence[Keywords] | None = option(
+        None, checks.optional_mappings, "Keyword arguments for the env factories: one dict for all, or one for each."
+    )
+    storing_device: Device = option("cpu", _checked_later, "The device on which batches are delivered.")
+    exploration_mode: InteractionType | str | None = option(
+        None, _none_or(lambda name, value: checks.exploration(value)), "TorchRL 0.2's name for `exploration_type`."
+    )
+    reset_when_done: bool = option(True, _one_of(True), "TorchRL 0.2's argument. It must be True.")
+
+    def __post_init__(self) -> None:
+        if self.frames_per_batch is None and self.trajs_per_batch is None:
+            raise TypeError("give frames_per_batch for batches of frames, or trajs_per_batch for whole episodes")
+        if self.frames_per_batch is not None and self.trajs_per_batch is not None:
+            raise ValueError("trajs_per_batch replaces frames_per_batch: give only one of them")
+        if self.trajs_per_batch is None and (self.tasks is not None or self.traj_format != "padded"):
+            name = "traj_format" if self.tasks is None else "tasks"
+            raise ValueError(f"{name} is for whole episodes: give trajs_per_batch instead of frames_per_batch")
+        if self.trajs_per_batch is not None and (self.split_trajs or self.reset_at_each_iter):
+            name = "split_trajs" if self.split_trajs else "reset_at_each_iter"
+            raise ValueError(f"{name} is for batches of frames. trajs_per_batch gives whole episodes: leave it out")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushOptions(Options):
+    """Automatic pushes of the weights."""
+
+    update_after_each_batch: bool = option(False, checks.flag, "Whether to push the weights before every batch.")
+    max_weight_update_interval: int | None = option(
+        -1, _off_or_at_least(0), "Push the weights once this many batches have come under one version. -1 means never."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions(Options):
+    """What every collector with worker processes takes."""
+
+    max_policy_lag: int | None = option(
+        None,
+        _none_or(_at_least(0)),
+        "How many versions old a delivered frame may be. None means 0 in a sync run, and no limit in an async one. "
+        f"A sync run collects that many batches ahead, up to {MAX_BATCHES_AHEAD}.",
+    )
+    max_restarts: int = option(
+        3, _at_least(0), "How often a node or worker may be replaced without delivering data before the run fails."
+    )
+    on_env_error: str = option(
+        "raise",
+        _one_of("raise", "restart"),
+        'With "restart", an exception from an env\'s `step` or `reset` replaces that worker and spends a restart. '
+        'With "raise" it ends the run, as one from a policy or a factory always does.',
+    )
+    heartbeat_timeout: float = option(
+        30, checks.seconds, "A node or worker that is silent for this many seconds is replaced."
+    )
+    fragment_timeout: float | None = option(
+        None, _none_or(checks.seconds), "A worker that spends this many seconds on one fragment is replaced."
+    )
+    startup_timeout: float = option(
+        300, checks.seconds, "How many seconds a job may run without connecting. Time in the queue does not count."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(Options):
+    """What every collector with nodes takes."""
+
+    num_workers_per_collector: int = option(1, _at_least(1), "The number of worker processes on each node.")
+    collector_class: type | str | None = option(
+        None,
+        _checked_later,
+        'How a node\'s workers share batches: "sync" puts them all in each, "async" lets them take turns, and '
+        '"single" is for one worker. `MultiSyncDataCollector`, `MultiaSyncDataCollector` and `SyncDataCollector` '
+        'stand for those three. None means "single" for one worker and "sync" for more.',
+    )
+    collector_kwargs: Keywords | Sequence[Keywords] | None = option(
+        None,
+        checks.optional_mappings,
+        'Where the policy runs, as `{"device": "cuda:0"}`, or `{"devices": [...]}` with one for each worker: one dict '
+        "for all nodes, or one for each. TorchRL's `storing_device` and `storing_devices` have no effect here.",
+    )
+    launcher: str = option(
+        "submitit",
+        lambda name, value: checks.choice(name, value, list(LAUNCHERS)),
+        f"How nodes are started: one of {', '.join(map(json.dumps, LAUNCHERS))}.",
+    )
+    slurm_kwargs: Keywords | None = option(
+        None, checks.optional_mapping, "submitit's parameters for the nodes' jobs, such as `{\"timeout_min\": 100}`."
+    )
+    handover: bool = option(
+        True, checks.flag, "Whether a node's successor is submitted ahead of its time limit, so that no batch waits."
+    )
+    min_nodes: int | None = option(
+        None, _none_or(_at_least(1)), "The run starts once this many nodes have joined. None means all."
+    )
+    compression: str | None = option(
+        "auto",
+        _one_of("auto", "zstd", None),
+        'Lossless compression of uint8 entries of 1 KiB or more a step: "zstd" always, "auto" where a sample '
+        "shrinks by a third, or None.",
+    )
+    tcp_port: int | str | None = option(
+        None, checks.port, "The port on which the learner listens for nodes. None means any free one."
+    )
+    master_addr: str | None = option(
+        None, checks.optional_text, "The address at which nodes reach the learner, if the one that is found is wrong."
+    )
+    log_dir: str | Path = option(
+        "distcollect-logs", checks.folder, "A folder that the nodes share. Each run makes a private folder in it."
+    )
+    run_name: str | None = option(
+        None, checks.optional_text, 'Names the run\'s folder, and its jobs, which are otherwise called "distcollect".'
+    )
+    forward_logs: bool = option(
+        False, checks.flag, "Whether what nodes print also appears on the learner's stderr, prefixed and rate-limited."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SyncOptions(Options):
+    """For the classes that can be either sync or async."""
+
+    sync: bool = option(
+        False, checks.flag, "Whether every node is in each batch. Otherwise a batch comes from whichever node is ready."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions(Options):
+    """For the classes whose data goes over a process group."""
+
+    backend: str = option(
+        "gloo", _one_of(*BACKENDS), f"torch.distributed's backend: one of {', '.join(map(json.dumps, BACKENDS))}."
+    )
+
+
+GROUPS = (CollectOptions, PushOptions, SyncOptions, BackendOptions, WorkerOptions, ClusterOptions)

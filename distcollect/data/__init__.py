@@ -1,0 +1,1 @@
+"""What the learner and the workers both know about the data."""

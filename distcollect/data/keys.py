@@ -1,0 +1,29 @@
+"""The keys that mean the same in every env and batch."""
+
+from __future__ import annotations
+
+from distcollect.data.arrays import Key
+
+DONE: Key = ("done",)
+TERMINATED: Key = ("terminated",)
+TRUNCATED: Key = ("truncated",)
+FLAGS = (DONE, TERMINATED, TRUNCATED)
+REWARD: Key = ("reward",)
+RESET: Key = ("_reset",)
+IS_INIT: Key = ("is_init",)
+STEP_COUNT: Key = ("step_count",)
+#: Which actions are legal.
+ACTION_MASK: Key = ("action_mask",)
+#: In a group: which of its agents act on this step.
+PRESENT: Key = ("mask",)
+
+
+def under_next(key: Key) -> Key:
+    """Where a batch holds the value that `key` has after the step."""
+    return ("next", *key)
+
+
+NEXT_DONE = under_next(DONE)
+NEXT_TERMINATED = under_next(TERMINATED)
+NEXT_TRUNCATED = under_next(TRUNCATED)
+NEXT_REWARD = under_next(REWARD)

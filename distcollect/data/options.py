@@ -1,0 +1,20 @@
+"""The options of the stepping loop, which the learner chooses and every worker follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensordict.nn import InteractionType
+
+from distcollect.data.arrays import Key
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutOptions:
+    """Where the loop ends episodes by itself, how the policy explores, and what is left out."""
+
+    max_frames_per_traj: int | None
+    reset_at_each_iter: bool
+    #: None leaves each probabilistic module to its own default.
+    exploration: InteractionType | None
+    exclude_keys: tuple[Key, ...] = ()

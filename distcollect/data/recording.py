@@ -1,0 +1,69 @@
+"""A recording: some steps of one worker's envs, with each observation stored once.
+
+A step's next observation is nearly always the observation that the following step starts from, so it is not stored
+again. There are two exceptions. Here is one row of three steps, whose episode ends on step 1:
+
+    step                 0     1     2
+    observation          a     b     x       `observations` holds a, b and x.
+    next observation     b     c     y       `final_observations` holds c, since a reset replaced it by x.
+    done                 no    yes   no      `last_observations` holds y, since no step follows it here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distcollect.data.arrays import Arrays, Key, own_copy
+from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
+from distcollect.data.schema import Schema
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """What the loop collected, before it is packed. "Observations" here are all of `schema.stored_once`."""
+
+    schema: Schema
+    #: What each step started from: [rows, steps, ...].
+    observations: Arrays
+    #: What each row ended on: [rows, ...].
+    last_observations: Arrays
+    #: What each episode ended on, in order of step and then of row: [episode ends, ...].
+    final_observations: Arrays
+    #: The fields of `schema.per_step`: [rows, steps, ...].
+    columns: Arrays
+    #: Whether each row's first step starts a trajectory: [rows].
+    starts_trajectory: np.ndarray
+    #: The last steps of the trajectories that the loop, rather than a limit, cut from their episodes. Steps are
+    #: counted through all rows.
+    cuts: list[int]
+    #: The info of each row's last step, and that of each episode's, in the order of the final observations.
+    last_infos: list[dict[Any, Any]]
+    final_infos: list[dict[Any, Any]]
+    #: For the images whose arrays hold a palette index for each pixel, each row's colours: [rows, 256, channels].
+    palettes: Arrays = field(default_factory=dict)
+
+    def done(self) -> np.ndarray:
+        done: np.ndarray = self.columns[NEXT_TERMINATED] | self.columns[NEXT_TRUNCATED]
+        return done
+
+    def next_observations(self, key: Key) -> np.ndarray:
+        """What each step led to: [rows, steps, ...]."""
+        after = np.concatenate([self.observations[key][:, 1:], self.last_observations[key][:, None]], axis=1)
+        after[episode_ends(self.done())] = self.final_observations[key]
+        return after
+
+    def unpacked(self) -> Arrays:
+        """A copy of every field of `schema.unpacked`, from a recording without palettes: [rows, steps, ...]."""
+        arrays = {}
+        for key, before in self.observations.items():
+            arrays[key], arrays[under_next(key)] = own_copy(before), own_copy(self.next_observations(key))
+        return arrays | {key: own_copy(column) for key, column in self.columns.items()} | {NEXT_DONE: self.done()}
+
+
+def episode_ends(done: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the steps at which `done`, [rows, steps, 1], is true, in the order of the final observations."""
+    steps, rows = np.nonzero(done[..., 0].T)
+    return rows, steps

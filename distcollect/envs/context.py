@@ -1,0 +1,50 @@
+"""What another process needs before it can run this one's factories."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+
+from distcollect.envs.libs.gym.registrations import Registration, export_registrations, import_registrations
+from distcollect.util.script import Script
+from distcollect.util.settings import LoggingSettings, TorchSettings, WarningFilter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The parts of a process's state that its factories and policies may rely on.
+
+    The environment and the working folder are not among them. A launcher starts the process in those, so that whatever
+    SLURM or a job's set-up then changes on the node wins.
+    """
+
+    path: list[str]
+    recursion_limit: int
+    warning_filters: list[WarningFilter]
+    logging: LoggingSettings
+    script: Script
+    registrations: list[Registration]
+    torch: TorchSettings
+
+    @staticmethod
+    def capture() -> Context:
+        return Context(
+            path=[os.path.abspath(entry) for entry in sys.path],
+            recursion_limit=sys.getrecursionlimit(),
+            warning_filters=WarningFilter.capture_all(),
+            logging=LoggingSettings.capture(),
+            script=Script.capture(),
+            registrations=export_registrations(),
+            torch=TorchSettings.capture(),
+        )
+
+    def apply(self) -> None:
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        sys.setrecursionlimit(max(self.recursion_limit, sys.getrecursionlimit()))
+        for each in self.warning_filters:
+            each.apply()
+        self.logging.apply()
+        self.script.apply()
+        import_registrations(self.registrations)
+        self.torch.apply()

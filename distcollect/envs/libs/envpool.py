@@ -1,0 +1,160 @@
+"""Envs from EnvPool."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distcollect.data.group import Start
+from distcollect.data.keys import NEXT_REWARD
+from distcollect.data.specs import batched
+from distcollect.envs.actions import select
+from distcollect.envs.array_env import refusal
+from distcollect.envs.errors import ENV_CODE
+from distcollect.envs.infos import Info, plain_infos
+from distcollect.envs.libs.base import LibraryEnv, import_extra
+from distcollect.envs.libs.gym import spaces
+from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder, row_info
+from distcollect.envs.tape import Tape
+from distcollect.util import checks
+from distcollect.util.hardware import cpu_budget
+from distcollect.util.seeding import spawn_seeds
+
+
+class MultiThreadedEnv(LibraryEnv):
+    """`num_workers` envs stepped by EnvPool's threads. Discrete actions are indices. It needs the extra `envpool`.
+
+    Args:
+        num_workers: The number of envs.
+        env_name: The id that EnvPool knows the env by, such as "Pong-v5". A leading "ALE/" is dropped.
+        create_env_kwargs: Keyword arguments for `envpool.make`. By default `num_threads` fits the job's CPUs.
+        info_keys: The entries of `info` to record. A mapping gives each its name in the batch, so
+            `{"raw_reward": "reward"}` records Atari's unclipped reward.
+        **kwargs: More keyword arguments for `envpool.make`.
+
+    Example:
+        >>> from distcollect import MultiThreadedEnv
+        >>> env = MultiThreadedEnv(4, "Pendulum-v1")
+        >>> env.rollout(5)["observation"].shape
+        torch.Size([4, 5, 3])
+        >>> env.close()
+    """
+
+    can_step_some = True
+
+    def __init__(
+        self,
+        num_workers: int,
+        env_name: str,
+        create_env_kwargs: Mapping[str, Any] | None = None,
+        *,
+        info_keys: InfoKeys = (),
+        **kwargs: Any,
+    ) -> None:
+        num_envs = checks.integer("num_workers", num_workers, 1)
+        super().__init__(batch_size=(num_envs,))
+        self._library = import_extra("envpool", "envpool")
+        self._name = env_name.removeprefix("ALE/")
+        if self._name not in self._library.list_all_envs():
+            raise ValueError(f"EnvPool has no env {env_name!r}: envpool.list_all_envs() lists those that it has")
+        self._options = {"num_threads": min(num_envs, cpu_budget()), **(create_env_kwargs or {}), **kwargs}
+        for name in ("num_envs", "batch_size"):
+            if self._options.setdefault(name, num_envs) != num_envs:
+                raise ValueError(f"{name}={self._options[name]} must be left out, or equal num_workers={num_envs}")
+        # Left alone, every pool would start from seed 42.
+        self._options.setdefault("seed", spawn_seeds(np.random.SeedSequence(), num_envs))
+        spec = self._library.make_spec(self._name, **self._options)
+        if spec.config.max_num_players != 1:
+            raise ValueError(f"{env_name!r} has several players, and MultiThreadedEnv steps one for each env")
+        self._observations = spaces.Observations(spec.gymnasium_observation_space)
+        self._info = InfoRecorder(info_keys, observations=self._observations.spec)
+        self._action_space = spec.gymnasium_action_space
+        #: The info of the latest step, and the envs that took it, if not all did.
+        self._last_step: tuple[Any, list[int] | None] = ({}, None)
+        self.observation_spec = batched(self._observations.spec, self.batch_size)
+        self.action_spec = batched(spaces.action_spec(self._action_space, one_hot=False), self.batch_size)
+
+    @cached_property
+    def env(self) -> Any:
+        """The pool, which is made on first use, so that seeding need not make it twice."""
+        return self._library.make(self._name, "gymnasium", **self._options)
+
+    def _set_seed(self, seed: int) -> None:
+        self.close()  # a pool's seeds are fixed when it is made
+        self._options["seed"] = spawn_seeds(seed, self.rows)
+
+    def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
+        # Resetting by id spares the dummy step that EnvPool would take next.
+        pool = self.env
+        with ENV_CODE:
+            observation, info = pool.reset(np.array(rows, np.int32) - row_offset)
+        for key, values in self._observations.split(observation):
+            tape.put_rows(key, info["env_id"] + row_offset, t, values)
+        for i, env_id in enumerate(info["env_id"]) if self._info.names else ():
+            self._info.put_reset(tape, env_id + row_offset, t, row_info(info, self._info.names, i))
+
+    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> list[int]:
+        rows = slice(row_offset, row_offset + self.rows)
+        pool, action = self.env, spaces.native_action(self._action_space, actions, rows)
+        with ENV_CODE:
+            observation, reward, terminated, truncated, info = pool.step(action)
+        for key, values in self._observations.split(observation):
+            tape.put_rows(key, rows, t + 1, values)
+        ended = tape.put_outcome(rows, t, reward, terminated, truncated)
+        self._last_step = info, None
+        if self._info.names:
+            for i in range(self.rows):
+                self._info.put_step(tape, row_offset + i, t + 1, row_info(info, self._info.names, i))
+            self._info.check_spelling(info, ended=bool(ended))
+        return ended
+
+    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
+        chosen = np.array(rows, np.int32)
+        pool, action = self.env, spaces.native_action(self._action_space, select(actions, chosen), slice(None))
+        with ENV_CODE:
+            observation, reward, terminated, truncated, info = pool.step(action, chosen)
+        stepped = info["env_id"]
+        for key, values in self._observations.split(observation):
+            tape.put_rows(key, stepped, t + 1, values)
+        tape.outcomes[NEXT_REWARD][stepped, t, 0] = reward
+        tape.terminated[stepped, t], tape.truncated[stepped, t] = terminated, truncated
+        self._last_step = info, stepped.tolist()
+        for i, row in enumerate(stepped) if self._info.names else ():
+            self._info.put_step(tape, row, t + 1, row_info(info, self._info.names, i))
+        return tape.ended(slice(0, self.rows), t)
+
+    def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
+        if any(start.seed is not None for start in starts):
+            raise refusal(self, "seed", "EnvPool's seeds are fixed when a pool is made. Use a SerialEnv of GymEnvs")
+        super().start_episodes(tape, starts, row_offset)
+
+    def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
+        info, stepped = self._last_step
+        return plain_infos(info, [row - row_offset if stepped is None else stepped.index(row) for row in rows])
+
+    def close(self) -> None:
+        if (pool := vars(self).pop("env", None)) is not None:
+            pool.close()
+
+
+def is_pool(env: Any) -> bool:
+    """Whether `envpool.make` returned this object."""
+    return any(cls.__name__ == "EnvPoolMixin" for cls in type(env).__mro__)
+
+
+def with_new_seeds(env: Any, seeds: list[int]) -> Any:
+    """A pool, or the wrappers around one, with a pool of the same options and these seeds in its place.
+
+    A pool's seeds are fixed when it is made, and it ignores `reset(seed=)`.
+    """
+    if not is_pool(env):
+        if "env" in vars(env):
+            env.env = with_new_seeds(env.env, seeds)
+        return env
+    config = env.spec.config._replace(seed=0, env_seed=seeds)  # what `envpool.make` turns a list of seeds into
+    pool = type(env)(type(env.spec)(config))
+    vars(pool).update({name: value for name, value in vars(env).items() if name != "spec"})  # as for rendering
+    return pool

@@ -1,0 +1,1 @@
+"""Envs from gymnasium and legacy gym."""

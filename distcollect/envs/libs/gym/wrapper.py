@@ -1,0 +1,350 @@
+"""Envs from gymnasium and legacy gym."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcollect.data.arrays import as_array, conform
+from distcollect.data.group import Start
+from distcollect.data.keys import NEXT_REWARD, REWARD
+from distcollect.data.specs import BoundedTensorSpec, Device, batched
+from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.calls import invoke, own_arguments
+from distcollect.envs.errors import ENV_CODE, blame_env
+from distcollect.envs.infos import Info, plain_info
+from distcollect.envs.libs.gym import backend as gym_backend
+from distcollect.envs.libs.gym import spaces
+from distcollect.envs.libs.gym.atari import AtariDriver, is_bare_atari
+from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder
+from distcollect.envs.libs.gym.vector import VectorDriver
+from distcollect.envs.tape import Tape, reward_shape
+from distcollect.util import checks
+
+_PIXELS = ("pixels",)
+_FLOAT32 = np.dtype(np.float32)
+_NUMBERS = (float, int, np.float64, np.float32)
+_NOT_NUMBERS = (list, tuple, dict, type(None))
+
+
+class GymWrapper(ArrayEnv):
+    """A built gym or gymnasium env, or vector env, as it is.
+
+    Args:
+        env: The env.
+        categorical_action_encoding: Whether a discrete action's spec is an index, rather than one-hot.
+        frame_skip: How many steps each action lasts. Their rewards are summed.
+        from_pixels: Whether to record the rendered frame as "pixels".
+        pixels_only: With `from_pixels`, whether the frame replaces the observation, rather than lying beside it.
+        info_keys: The entries of `info` to record, with a tuple for a nested one. A mapping such as
+            `{"raw_reward": "reward"}` gives each entry its name in the batch.
+        device: Where the TensorDicts of `reset`, `step` and `rollout` lie. None is the CPU.
+
+    Example:
+        >>> import gymnasium
+        >>> from distcollect import GymWrapper
+        >>> env = GymWrapper(gymnasium.make_vec("Pendulum-v1", num_envs=2))
+        >>> env.rollout(5)["observation"].shape
+        torch.Size([2, 5, 3])
+    """
+
+    _how_to_rename = (
+        "rename it with a wrapper. This one puts every observation under 'obs': gymnasium.wrappers."
+        "TransformObservation(env, lambda obs: {'obs': obs}, gymnasium.spaces.Dict(obs=env.observation_space))"
+    )
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        categorical_action_encoding: bool = False,
+        frame_skip: int = 1,
+        from_pixels: bool = False,
+        pixels_only: bool = True,
+        info_keys: InfoKeys = (),
+        device: Device = None,
+    ) -> None:
+        if callable(getattr(env, "action_space", None)):
+            raise TypeError("GymWrapper takes a built gym or gymnasium env. For PettingZoo's, use PettingZooWrapper")
+        vector = hasattr(env, "single_action_space")
+        super().__init__(device=device, batch_size=(env.num_envs,) if vector else ())
+        frame_skip = checks.integer("frame_skip", frame_skip, 1)
+        _check_wrappers(env, vector)
+        self.env = env
+        self.normalising_wrapper = _normalising_wrapper(env)
+        self._last_info: Any = None
+        self._frame_skip = frame_skip
+        self._seed: int | None = None
+        self._action_space = env.single_action_space if vector else env.action_space
+        self._observations = spaces.Observations(env.single_observation_space if vector else env.observation_space)
+        self._render = from_pixels and _PIXELS not in self._observations.paths
+        if vector and (self._render or frame_skip > 1):
+            raise ValueError("frame_skip and from_pixels need single envs: wrap each env of the vector env instead")
+        if self._render:
+            self._observe_pixels(pixels_only)
+        self._info = InfoRecorder(info_keys, observations=self._observations.spec)
+        self.observation_spec = batched(self._observations.spec, self.batch_size)
+        self.action_spec = batched(
+            spaces.action_spec(self._action_space, not categorical_action_encoding), self.batch_size
+        )
+
+        self._vector = VectorDriver(env, self._observations, self._info) if vector else None
+        if self._vector:
+            self.partial_resets, self.dummy_steps = self._vector.partial_resets, self._vector.dummy_steps
+        # The usual env, with one array as its observation, takes the shortest path through `step_into`.
+        plain = list(self._observations.paths.values()) == [()] and not (self._render or self._info)
+        self._key, field = next(iter(self.schema.stored_once.items()))
+        self._shape = field.shape
+        self._dtype = field.dtype if plain and not field.dtype.hasobject else None  # None matches no array
+        self._tape_in_use: Tape | None = None
+        self._takes_array = spaces.kind(self._action_space) == "Box" and self._action_space.shape != ()
+        self._takes_index = spaces.kind(self._action_space) == "Discrete" and self._action_space.start == 0
+
+        shows_screen_alone = len(self.schema.stored_once) == 1 and len(self._shape) == 3 and self._shape[-1] == 3
+        self._atari: AtariDriver | None = None
+        if shows_screen_alone and frame_skip == 1 and not self._info and is_bare_atari(env):
+            self._atari, self.palette_keys = AtariDriver(env, self._key), (self._key,)
+        #: What takes the steps in our place.
+        self._driver = self._vector or self._atari
+
+    def _observe_pixels(self, pixels_only: bool) -> None:
+        if self.env.render_mode != "rgb_array":
+            raise ValueError(f"from_pixels needs render_mode='rgb_array', but the env has {self.env.render_mode!r}")
+        if pixels_only:
+            self._observations.paths.clear()
+            self._observations.spec.clear()
+        self.env.reset()  # only a frame tells its size
+        self._observations.spec[_PIXELS] = BoundedTensorSpec(0, 255, self.env.render().shape, dtype=torch.uint8)
+
+    def _set_seed(self, seed: int) -> None:
+        self._seed = seed
+        self._action_space.seed(seed)
+        if self._vector:
+            self.env = self._vector.prepare_seed(seed)
+
+    def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
+        seed, self._seed = self._seed, None
+        if self._vector:
+            self._vector.reset_into(tape, t, rows, row_offset, seed)
+            return
+        self._reset_single_env(tape, t, row_offset, {} if seed is None else {"seed": seed})
+
+    def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
+        seed, self._seed = self._seed, None
+        if self._vector:
+            self._vector.start_episodes(tape, starts, row_offset, seed)
+            return
+        [start] = starts
+        options = {} if start.options is None else {"options": start.options}
+        self._reset_single_env(tape, 0, row_offset, {"seed": seed if start.seed is None else start.seed, **options})
+
+    def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
+        if self._vector:
+            return self._vector.last_infos([row - row_offset for row in rows])
+        return [plain_info(self._atari.info() if self._atari else self._last_info)]
+
+    def _reset_single_env(self, tape: Tape, t: int, row_offset: int, keywords: dict[str, Any]) -> None:
+        with ENV_CODE:
+            result = self.env.reset(**keywords)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError("the env's reset must return (observation, info), as in gym 0.26 and gymnasium")
+        observation, info = result
+        if self._atari:
+            self._atari.put_first_screen(tape, row_offset, t)
+        elif type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
+            tape.obs[self._key][row_offset, t] = observation
+        else:
+            self._put(tape, row_offset, t, observation)
+            self._info.put_reset(tape, row_offset, t, info)
+
+    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
+        if self._driver:
+            return self._driver.step_into(tape, t, actions, row_offset)
+        if self._takes_index:
+            action = actions.item(row_offset)
+        elif self._takes_array:
+            action = actions[row_offset]
+        else:
+            action = spaces.native_action(self._action_space, actions, row_offset)
+        try:  # not `with ENV_CODE`, which would be felt beside a cheap env's step
+            result = self.env.step(action)
+        except BaseException as error:
+            blame_env(error)
+            raise
+        observation, reward, terminated, truncated, info = result
+        if self._frame_skip > 1:
+            reward = _summable(reward)
+            for _ in range(self._frame_skip - 1):
+                if terminated or truncated:
+                    break
+                with ENV_CODE:
+                    result = self.env.step(action)
+                observation, more, terminated, truncated, info = result
+                reward = reward + _summable(more)
+        self._last_info = info
+        if tape is not self._tape_in_use:
+            self._use(tape, row_offset, reward)
+        if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
+            self._observation_row[t + 1] = observation
+        else:
+            self._put(tape, row_offset, t + 1, observation)
+            if self._info.names:
+                self._info.put_step(tape, row_offset, t + 1, info)
+                self._info.check_spelling(info, ended=bool(terminated or truncated))
+        self._reward_row[t] = reward if type(reward) is self._plain_reward else self._read_reward(reward)
+        if terminated or truncated:
+            tape.terminated[row_offset, t] = bool(terminated)
+            tape.truncated[row_offset, t] = bool(truncated)
+            return (row_offset,)
+        return ()
+
+    def _use(self, tape: Tape, row: int, first_reward: Any) -> None:
+        """Keep views of our row, which are quicker to write to than the whole columns."""
+        self._reward_shape = reward_shape(as_array(first_reward).shape)
+        tape.expect_reward(self._reward_shape)
+        is_number = self._reward_shape == (1,)
+        #: The type of reward that is stored as it comes.
+        self._plain_reward: type | None = None
+        if is_number:
+            self._plain_reward = type(first_reward) if type(first_reward) in _NUMBERS else float
+        self._tape_in_use = tape
+        self._observation_row = tape.obs[self._key][row]
+        # A memoryview takes a number in less time than an array does.
+        self._reward_row: Any = tape.scalar_reward[row].data if is_number else tape.outcomes[NEXT_REWARD][row]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own views: the copy of a view is an array of its own."""
+        return vars(self) | {"_tape_in_use": None, "_observation_row": None, "_reward_row": None}
+
+    def _read_reward(self, reward: Any) -> Any:
+        if self._plain_reward is None:
+            return conform(REWARD, reward, self._reward_shape, _FLOAT32)
+        if getattr(reward, "ndim", 0) == 0 and not isinstance(reward, _NOT_NUMBERS):
+            return float(reward)
+        return float(conform(REWARD, reward, (1,), _FLOAT32)[0])
+
+    def _put(self, tape: Tape, row: int, t: int, observation: Any) -> None:
+        for key, value in self._observations.split(observation):
+            tape.put(key, row, t, value)
+        if self._render:
+            tape.put(_PIXELS, row, t, self.env.render())
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        if hasattr(type(self), name) and not hasattr(GymWrapper, name):  # a subclass's own method
+            return super().call(name, *args, **kwargs)
+        if self._vector and (args or kwargs) and "SyncVectorEnv" in self._vector.classes:
+            # Its own `call` would give the same objects to all of its envs.
+            return [invoke(_find(env, name), *own_arguments(args, kwargs)) for env in self.env.unwrapped.envs]
+        if self._vector and hasattr(self.env.unwrapped, "call"):
+            return list(self.env.unwrapped.call(name, *args, **kwargs))
+        return [invoke(_find(self.env, name), args, kwargs)]
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _summable(reward: Any) -> Any:
+    """A number as it is, and several as an array of our own: `+` would join lists, and an env may reuse its array."""
+    is_number = getattr(reward, "ndim", 0) == 0 and not isinstance(reward, _NOT_NUMBERS)
+    return reward if is_number else as_array(reward).copy()
+
+
+def _find(env: Any, name: str) -> Any:
+    while not hasattr(env, name) and hasattr(env, "env"):
+        env = env.env
+    return getattr(env, name)
+
+
+def _normalising_wrapper(env: Any) -> str | None:
+    """The name of a wrapper, around the env or inside a vector env, whose running statistics are not frozen."""
+    while env is not None:
+        names = {cls.__name__ for cls in type(env).__mro__ if cls.__module__.startswith(("gym.", "gymnasium."))}
+        for name in names & {"NormalizeObservation", "NormalizeReward"}:
+            if getattr(env, "update_running_mean", True):
+                return name
+        env = env.envs[0] if "SyncVectorEnv" in names else _inside(env) if names else None
+    return None
+
+
+def _inside(env: Any) -> Any:
+    """The env that a wrapper holds, or None.
+
+    It is not looked up in `vars(env)`. That call makes Python give up its quick way to an object's attributes for good,
+    which costs CartPole over a tenth of its speed.
+    """
+    try:
+        return object.__getattribute__(env, "env")  # a wrapper's own `__getattr__` would go on to the env inside
+    except AttributeError:
+        return None
+
+
+def _check_wrappers(env: Any, vector: bool) -> None:
+    """Refuse the wrappers that would make final observations wrong, or hide them."""
+    while hasattr(env, "unwrapped") and env is not env.unwrapped:
+        classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
+        inside = {("gym", "ObservationWrapper"), ("gym", "NormalizeObservation")} if vector else set()
+        if classes & {("gym", "AutoResetWrapper"), *inside}:
+            advice = (
+                "wrap each env inside the vector env instead" if vector else "leave it out, as collectors reset envs"
+            )
+            raise ValueError(f"legacy gym's {type(env).__name__} would give wrong final observations: {advice}")
+        if ("gymnasium", "DictInfoToList") in classes:
+            raise ValueError("DictInfoToList hides a vector env's final observations: leave it out")
+        if (env := _inside(env)) is None:
+            return
+
+
+class GymEnv(GymWrapper):
+    """The env registered as `name`, made by the backend that `set_gym_backend` pins.
+
+    Args:
+        name: The env's id, such as "CartPole-v1" or "ALE/Pong-v5".
+        categorical_action_encoding: Whether a discrete action's spec is an index, rather than one-hot.
+        frame_skip: How many steps each action lasts. Their rewards are summed. For Atari it counts emulator frames,
+            whatever the id registers.
+        from_pixels: Whether to record the rendered frame as "pixels".
+        pixels_only: With `from_pixels`, whether the frame replaces the observation, rather than lying beside it.
+        info_keys: The entries of `info` to record, with a tuple for a nested one. A mapping such as
+            `{"raw_reward": "reward"}` gives each entry its name in the batch.
+        device: Where the TensorDicts of `reset`, `step` and `rollout` lie. None is the CPU.
+        **make_kwargs: Keyword arguments for the backend's `make`.
+
+    Example:
+        >>> from distcollect import GymEnv
+        >>> env = GymEnv("Pendulum-v1", g=9.81)
+        >>> env.rollout(5)["next", "reward"].shape
+        torch.Size([5, 1])
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        categorical_action_encoding: bool = False,
+        frame_skip: int = 1,
+        from_pixels: bool = False,
+        pixels_only: bool = True,
+        info_keys: InfoKeys = (),
+        device: Device = None,
+        **make_kwargs: Any,
+    ) -> None:
+        frame_skip = checks.integer("frame_skip", frame_skip, 1)
+        if gym_backend.is_atari(name):
+            if frame_skip > 1 and make_kwargs.get("frameskip", frame_skip) != frame_skip:
+                raise ValueError(f"frame_skip={frame_skip} and frameskip={make_kwargs['frameskip']} disagree: give one")
+            make_kwargs.setdefault("frameskip", frame_skip)
+            frame_skip = 1
+        if from_pixels:
+            make_kwargs.setdefault("render_mode", "rgb_array")
+        super().__init__(
+            gym_backend.make(name, make_kwargs),
+            categorical_action_encoding=categorical_action_encoding,
+            frame_skip=frame_skip,
+            from_pixels=from_pixels,
+            pixels_only=pixels_only,
+            info_keys=info_keys,
+            device=device,
+        )

@@ -1,0 +1,1 @@
+"""Multi-agent envs from PettingZoo. Nothing here imports it."""

@@ -1,0 +1,91 @@
+"""Reads the reward and the flags from the result of a TensorDict env's step.
+
+Such an env says what an entry is for only by naming it, so here a name gives a role.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from distcollect.data.arrays import Arrays, Key, Shape, conform, format_key, leaves
+from distcollect.data.keys import DONE, FLAGS, REWARD, TERMINATED, TRUNCATED
+from distcollect.data.schema import Role
+from distcollect.data.specs import leaf_specs
+from distcollect.envs.tape import reward_shape
+
+_ROLES = {REWARD: Role.REWARD, **dict.fromkeys(FLAGS, Role.FLAG)}
+
+
+def outcome_role(key: Key) -> Role | None:
+    """The role of a reward or a flag, at the root or in a group. None for any other key."""
+    return _ROLES.get(key[-1:])
+
+
+def root_flags(result: TensorDictBase, env: Any) -> Arrays:
+    """All three root flags of a step of `env`, as rows, from those that it gave."""
+    if "next" in result.keys():  # noqa: SIM118 - iterating a TensorDict yields rows
+        raise ValueError("_step must return the next state itself, with no 'next' key around it")
+    given = {flag: rows for flag in FLAGS if (rows := _read(result, flag, bool)) is not None}
+    if not given and _every_agent_has_ended(result):
+        _warn_once(env, "every agent of the env has ended, but it is not reset, since it gives no 'done' at the root")
+    return complete_flags(given, (math.prod(result.batch_size), 1))
+
+
+def _every_agent_has_ended(result: TensorDictBase) -> bool:
+    """Whether there are flags in groups, and in some env of the batch they are true for all agents."""
+    ended: dict[Key, torch.Tensor] = {}
+    for key, value in leaves(result):
+        if key[-1:] in FLAGS and getattr(value, "dtype", None) is torch.bool:
+            ended[key[:-1]] = value.reshape(math.prod(result.batch_size), -1) | ended.get(key[:-1], False)
+    return bool(ended) and bool(torch.cat(list(ended.values()), dim=1).all(dim=1).any())
+
+
+def complete_flags(given: Arrays, shape: Shape) -> Arrays:
+    """All three flags, from any of them."""
+    never = np.zeros(shape, bool)
+    done, truncated = given.get(DONE, never), given.get(TRUNCATED, never)
+    # `done` alone means terminated. Beside `terminated=False` it means truncated.
+    terminated = given[TERMINATED] if TERMINATED in given else done & ~truncated
+    truncated = truncated | (done & ~terminated)
+    return {DONE: terminated | truncated, TERMINATED: terminated, TRUNCATED: truncated}
+
+
+def root_reward(result: TensorDictBase, env: Any) -> np.ndarray:
+    """The root reward of a step of `env`, as rows. If the env gave none, it is the sum of those in its groups."""
+    if (reward := _read(result, REWARD, np.float32)) is not None:
+        return reward
+    nested = {key: value for key, value in leaves(result) if key[-1:] == REWARD and isinstance(value, torch.Tensor)}
+    if not nested:
+        raise ValueError(f"the env's step gave no {format_key(REWARD)}")
+    declared = {key for name in ("observation_spec", "state_spec") for key in leaf_specs(getattr(env, name, None))}
+    paid = [key for key in nested if key not in declared] or list(nested)
+    _warn_once(
+        env,
+        f"the env gives no reward at the root, so ('next', 'reward') is the sum of all in "
+        f"{' and '.join(map(format_key, paid))}: train on those to give each agent its own",
+    )
+    rows = math.prod(result.batch_size)
+    each = torch.cat([nested[key].reshape(rows, -1).float() for key in paid], dim=1)
+    return each.sum(dim=1, keepdim=True).numpy(force=True)
+
+
+def _warn_once(env: Any, message: str) -> None:
+    issued = vars(env).setdefault("_issued_warnings", set())
+    if message not in issued:
+        issued.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def _read(result: TensorDictBase, key: Key, dtype: type) -> np.ndarray | None:
+    if (value := result.get(key, None)) is None:
+        return None
+    size = tuple(result.batch_size)
+    shape = reward_shape(value.shape[len(size) :]) if key == REWARD else (1,)
+    array = conform(key, value.numpy(force=True), (*size, *shape), np.dtype(dtype))
+    return array.astype(dtype).reshape(math.prod(size), *shape)

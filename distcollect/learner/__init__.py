@@ -1,0 +1,1 @@
+"""What the learner does: it schedules fragments and makes batches of them."""

@@ -1,0 +1,59 @@
+"""The format of `state_dict()`: plain values and tensors, which `torch.load` accepts by default."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 2
+
+_FIELDS: dict[str, type] = {
+    "format_version": int,
+    "frames": int,  # delivered so far
+    "batches": int,
+    "policy_version": int,
+    "policy_weights": Mapping,  # those that the next batch would have used
+    "weights_are_new": bool,  # whether they would have become the next version
+    "version_age": int,  # batches delivered under this version
+    "entropy": str,  # decimal: it may have more bits than torch.load accepts
+    "generation": int,  # how often the run had been resumed
+    "next_traj_id": int,
+    "next_task_id": int,  # how many tasks have been delivered
+    "task_checksum": int,  # of the last of them
+    "episodes": int,  # as in `stats()`
+    # By name, the pickle of each `configure_env` call as a tensor of bytes. These refer to a function of
+    # `distcollect.util.pickling`, which must therefore stay where it is.
+    "env_configuration": Mapping,
+}
+#: What a checkpoint of format 1 lacks.
+_NEW_IN_FORMAT_2 = {"next_task_id": 0, "task_checksum": 0, "episodes": 0, "env_configuration": {}}
+
+
+def validated(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or "format_version" not in state:
+        raise ValueError("this is not a distcollect checkpoint: pass what a collector's state_dict() returned")
+    if state["format_version"] == 1:
+        state = {**state, **_NEW_IN_FORMAT_2}
+    elif state["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {state['format_version']!r}, and this release reads "
+            f"versions 1 to {FORMAT_VERSION}: upgrade distcollect"
+        )
+    for name, kind in _FIELDS.items():
+        value = state.get(name)
+        if not isinstance(value, kind) or (kind in (int, str) and not str(value).isdecimal()):
+            raise ValueError(f"the checkpoint is damaged: its {name!r} is {value!r}")
+    for name, call in state["env_configuration"].items():
+        if not isinstance(call, torch.Tensor) or call.dtype is not torch.uint8:
+            raise ValueError(f"the checkpoint is damaged: its call of configure_env({name!r}) is {call!r}")
+    return dict(state)
+
+
+def store_calls(calls: Mapping[str, bytes]) -> dict[str, torch.Tensor]:
+    return {name: torch.frombuffer(bytearray(pickled), dtype=torch.uint8) for name, pickled in calls.items()}
+
+
+def load_calls(stored: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
+    return {name: tensor.numpy(force=True).tobytes() for name, tensor in stored.items()}

@@ -1,0 +1,297 @@
+"""Where the threads meet: events come in from any thread, and batches go out to the user's."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from distcollect.data.exclusion import hides_both_copies
+from distcollect.data.fragment import Fragment
+from distcollect.learner.assembly import BatchBuffer, Schemas
+from distcollect.learner.built_policies import BuiltPolicies
+from distcollect.learner.dispatcher import Dispatcher
+from distcollect.learner.duplicates import Duplicates
+from distcollect.learner.env_calls import EnvCalls
+from distcollect.learner.env_shapes import EnvShapes
+from distcollect.learner.episode_batches import GroupBuffer, GroupedBatch
+from distcollect.learner.group_losses import GroupLosses
+from distcollect.learner.journal import Journal
+from distcollect.learner.pool import WorkerPool
+from distcollect.learner.topology import Topology
+from distcollect.transport.messages import (
+    Bundle,
+    Event,
+    Failed,
+    Joined,
+    Lost,
+    NodeSpec,
+    Notice,
+    Reply,
+    Retiring,
+    Weights,
+)
+from distcollect.util.errors import WorkerError
+from distcollect.util.locks import released
+from distcollect.util.memory import Recycler
+from distcollect.util.waiting import next_notice
+
+log = logging.getLogger("distcollect")
+T = TypeVar("T")
+MakePool = Callable[[Callable[[Event], None]], WorkerPool]
+
+
+@dataclass(kw_only=True)
+class _Wait:
+    """A wait of the user's, which may span several calls that time out."""
+
+    what: str
+    began: float
+    #: After how many seconds to say, next, what it is waiting for.
+    notice_after: float
+
+
+class Engine:
+    """Owns the pool of workers, and fills batches with their fragments under the `Dispatcher`'s direction.
+
+    Args:
+        make_pool: Makes the pool, given the function that takes its events.
+        topology: Which workers share a batch.
+        spec: What all the nodes' specs have in common.
+        policies: Checks what `policy_factory` built.
+        max_lag: See `Scheduler`.
+        max_restarts: How often a group of episodes may fail and run again.
+        pin_memory: Whether batches go to a GPU, and so should lie in page-locked memory.
+    """
+
+    def __init__(
+        self,
+        *,
+        make_pool: MakePool,
+        topology: Topology,
+        spec: NodeSpec,
+        policies: BuiltPolicies,
+        max_lag: int | None,
+        max_restarts: int,
+        pin_memory: bool,
+    ) -> None:
+        self._topology, self._fragment_frames = topology, spec.frames
+        self.shapes = EnvShapes(topology=topology, spec=spec)
+        self._policies = policies
+        self._memory = Recycler(keep=16, pinned=pin_memory)
+        self._schemas = Schemas()
+        #: None if workers may differ in observations that never get here.
+        self._duplicates = None if hides_both_copies(spec.options.exclude_keys) else Duplicates()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._buffers: dict[int, BatchBuffer | GroupBuffer] = {}  # by pending batch
+        self._version_sent: int | None = None
+        self.calls = EnvCalls(topology)
+        #: By lost worker: the serial of the first credit that was given after its loss.
+        self._lost_at: dict[int, int] = {}
+        may_be_endless = spec.frames is None and spec.options.max_frames_per_traj is None
+        self._advice = ". If an episode may never end, set max_frames_per_traj" if may_be_endless else ""
+        self._wait: _Wait | None = None
+        self._error: Exception | None = None
+        self.is_closed = False
+        self.journal = Journal()
+        self.restarts: collections.Counter[int] = collections.Counter()  # by node
+        self.pool = make_pool(self._on_event)
+        self.dispatcher = Dispatcher(
+            pool=self.pool,
+            topology=topology,
+            max_lag=max_lag,
+            entropy=spec.build_seed[0],
+            group_losses=GroupLosses(max_restarts=max_restarts) if spec.frames is None else None,
+        )
+
+    def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
+        self.pool.add(specs)
+        with self._lock:
+            self.dispatcher.add_nodes(len(specs))
+
+    # In the pool's threads.
+
+    def _on_event(self, event: Event) -> None:
+        try:
+            if isinstance(event, Fragment | Bundle):
+                self._receive(event.open() if isinstance(event, Bundle) else [event])
+                return
+            with self._lock:
+                if not self.is_closed or isinstance(event, Notice):
+                    self._changed.notify_all()
+                    self._apply(event)
+        except Exception as error:
+            with self._lock:
+                self._error = self._error or error
+                self._changed.notify_all()
+
+    def _apply(self, event: Joined | Reply | Notice | Retiring | Lost | Failed) -> None:
+        match event:
+            case Joined():
+                self.shapes.admit(event)
+                self._policies.admit(event)
+                for call in self.calls.join(event.worker):
+                    self.pool.send(call)
+                self.dispatcher.join(event.worker)
+            case Reply():
+                self.calls.receive(event)
+            case Notice():
+                self.journal.record_notice(event)
+            case Retiring():
+                self.dispatcher.retire(event.workers)
+            case Lost():
+                self.journal.record_loss(event)
+                self.restarts[self._topology.node_of(event.workers[0])] += 1
+                self.calls.lose(event.workers)
+                self._lost_at |= dict.fromkeys(event.workers, self.dispatcher.scheduler.next_serial)
+                for batch in self.dispatcher.lose(event):
+                    self._buffers.pop(batch.number, None)
+            case Failed():
+                raise self._naming_tasks(event).exception()
+
+    def _naming_tasks(self, failure: Failed) -> Failed:
+        if failure.worker is not None:
+            tasks = self.dispatcher.describe_groups([failure.worker])
+        else:
+            tasks = (
+                "" if failure.node is None else self.dispatcher.describe_groups(self._topology.workers_of(failure.node))
+            )
+        return replace(failure, message=f"{failure.message}\nIt was running {tasks}") if tasks else failure
+
+    def _receive(self, fragments: list[Fragment]) -> None:
+        for fragment in fragments:
+            self._schemas.complete(fragment)
+        credits = []
+        by_buffer: dict[BatchBuffer | GroupBuffer, dict[int, Fragment]] = {}  # and then by slot
+        with self._lock:
+            for fragment in () if self.is_closed else fragments:
+                if (credit := self.dispatcher.scheduler.credit(fragment.serial)) is None:
+                    continue
+                if (buffer := self._buffers.get(credit.batch.number)) is None:
+                    buffer = self._buffers[credit.batch.number] = self._new_buffer()
+                by_buffer.setdefault(buffer, {})[credit.slot] = fragment
+                credits.append(credit)
+        # Outside the lock. The credits stay valid: a worker's loss is reported by this same thread, or after it.
+        for buffer, by_slot in by_buffer.items():
+            buffer.fill(by_slot)
+            if self._duplicates and isinstance(buffer, BatchBuffer):  # two groups may be equal because their tasks are
+                for slot, fragment in by_slot.items():
+                    if notice := self._duplicates.check(fragment, buffer.arrays, slot):
+                        self._on_event(notice)
+        with self._lock:
+            for credit in () if self.is_closed else credits:
+                self.dispatcher.arrive(credit)
+                if not credit.batch.missing:
+                    self._changed.notify_all()
+
+    def _new_buffer(self) -> BatchBuffer | GroupBuffer:
+        if self._fragment_frames is None:
+            return GroupBuffer(self._memory)
+        return BatchBuffer(self._topology.slots, self._memory, frames=self._fragment_frames)
+
+    # In the user's thread. A `deadline` is a time of `time.monotonic`.
+
+    def raise_if_ended(self) -> None:
+        if self._error is not None:
+            raise self._error
+        if self.is_closed:
+            raise RuntimeError("the collector has been shut down")
+
+    def describe_wait(self) -> str:
+        """Which nodes the user is waiting for, and what they are doing."""
+        with self._lock:
+            busy = self.dispatcher.scheduler.busy()
+            return self.pool.describe(busy) + (self._advice if busy else "")
+
+    def _wait_for(self, what: str, ready: Callable[[], T | None], deadline: float) -> T | None:
+        """With the lock held, wait until `ready` gives something. Returns None if the deadline comes first."""
+        if self._wait is None or self._wait.what != what:
+            self._wait = _Wait(what=what, began=time.monotonic(), notice_after=next_notice(0))
+        wait = self._wait
+        while True:
+            self.raise_if_ended()
+            if result := ready():
+                self._wait = None
+                return result
+            now = time.monotonic()
+            if (waited := now - wait.began) >= wait.notice_after:
+                log.warning("waited %.0f s for %s: %s", waited, what, self.describe_wait())
+                wait.notice_after = waited + next_notice(waited)
+            if now >= deadline:
+                return None
+            # A signal handler may close the engine just before this, or in it, and its notification would be missed.
+            self._changed.wait(min(wait.notice_after - waited, deadline - now, 1))
+
+    def wait_for_nodes(self, count: int, *, deadline: float = math.inf) -> bool:
+        """Whether `count` nodes were ready by the deadline."""
+        with self._lock:
+            what = f"{count} of {self.dispatcher.nodes} nodes to join"
+            return bool(self._wait_for(what, lambda: self.dispatcher.ready_nodes() >= count, deadline))
+
+    def collect(
+        self, weights: Weights, *, grouped: Sequence[GroupedBatch], deadline: float
+    ) -> BatchBuffer | GroupBuffer | None:
+        """The next batch. After None, the request stays open. `grouped` are batches of episodes to begin."""
+        with self._lock:
+            self.raise_if_ended()
+            if weights.version != self._version_sent:
+                self.pool.send(self._policies.fit(weights))
+                self._version_sent = weights.version
+            try:
+                self.dispatcher.request(weights.version, grouped)
+            except WorkerError as error:  # from the worker in this process
+                if tasks := self.dispatcher.describe_groups([0]):
+                    error.message += f"\nIt was running {tasks}"
+                raise
+            if (batch := self._wait_for("a batch", self.dispatcher.scheduler.deliver, deadline)) is None:
+                return None
+            buffer = self._buffers.pop(batch.number, None)
+            self.raise_if_ended()  # a signal handler may have closed the engine since the wait
+            assert buffer is not None
+            return buffer
+
+    def take_lost_workers(self) -> dict[int, int]:
+        """The lost workers of which no fragment awaits delivery, each with the first serial after its loss."""
+        if not self._lost_at:
+            return {}
+        with self._lock:
+            waiting = {
+                source.worker
+                for buffer in self._buffers.values()
+                for source in list(buffer.sources.values())
+                if source.serial < self._lost_at.get(source.worker, 0)
+            }
+            return {worker: self._lost_at.pop(worker) for worker in sorted(self._lost_at.keys() - waiting)}
+
+    def call(self, name: str, pickled: bytes, *, lasts: bool) -> list[Reply]:
+        """The replies of all live workers to a call on their envs. If it `lasts`, later workers get it too."""
+        with self._lock:
+            self.raise_if_ended()
+            for call in self.calls.begin(pickled, workers=self.dispatcher.scheduler.live, lasts=lasts):
+                self.pool.send(call)
+            self._wait_for("configure_env" if lasts else "call_env", lambda: not self.calls.awaited, math.inf)
+            return self.calls.finish(name)
+
+    def restore_configuration(self, calls: Mapping[str, bytes]) -> None:
+        """Make a checkpoint's calls of `configure_env` on every env, before its first step."""
+        with self._lock:
+            for call in self.calls.restore(calls, workers=self.dispatcher.scheduler.live):
+                self.pool.send(call)
+
+    def close(self) -> None:
+        """End the workers. A signal handler may call this, even one that interrupted another method."""
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed = True
+            self._changed.notify_all()
+        with released(self._lock):
+            self.pool.close()
+        self._buffers.clear()
+        self._memory = Recycler()

@@ -1,0 +1,84 @@
+"""The calls of `call_env` and `configure_env` that are under way, and those that last. No I/O and no lock."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+
+from distcollect.learner.topology import Topology
+from distcollect.transport.messages import Call, Reply
+from distcollect.util.errors import WorkerError
+
+
+class EnvCalls:
+    """Makes the `Call`s to send, and takes their replies."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._numbers = itertools.count()
+        #: By name, the latest call of `configure_env` that succeeded, oldest first. It is replaced, never edited.
+        self.configuration: Mapping[str, bytes] = {}
+        #: The number of the user's latest call, and its pickle if workers that join meanwhile need it too.
+        self._number = -1
+        self._lasting: bytes | None = None
+        self.awaited: set[int] = set()
+        self._replies: dict[int, Reply] = {}
+        #: By number, the worker and name of each repeated call that has not been answered.
+        self._repeats: dict[int, tuple[int, str]] = {}
+
+    def begin(self, pickled: bytes, *, workers: Collection[int], lasts: bool) -> list[Call]:
+        self._number, self._lasting = next(self._numbers), pickled if lasts else None
+        self.awaited, self._replies = set(workers), {}
+        return [Call(worker=worker, number=self._number, pickled=pickled) for worker in sorted(workers)]
+
+    def finish(self, name: str) -> list[Reply]:
+        """The replies, once none is awaited. A call that raised anywhere does not last."""
+        replies = [reply for _, reply in sorted(self._replies.items())]
+        if self._lasting is not None and all(reply.traceback is None for reply in replies):
+            self._remember({name: self._lasting})
+        self._lasting, self._replies = None, {}
+        return replies
+
+    def _remember(self, calls: Mapping[str, bytes]) -> None:
+        earlier = {name: each for name, each in self.configuration.items() if name not in calls}
+        self.configuration = {**earlier, **calls}
+
+    def restore(self, calls: Mapping[str, bytes], *, workers: Iterable[int]) -> list[Call]:
+        """Take over a checkpoint's configuration, and repeat it on the workers that have joined."""
+        self._remember(calls)
+        return [call for worker in sorted(workers) for call in self._repeat(worker, calls)]
+
+    def join(self, worker: int) -> list[Call]:
+        """What a new worker must do before its first step."""
+        calls = self._repeat(worker, self.configuration)
+        if self._lasting is not None:
+            self.awaited.add(worker)
+            calls.append(Call(worker=worker, number=self._number, pickled=self._lasting))
+        return calls
+
+    def _repeat(self, worker: int, calls: Mapping[str, bytes]) -> list[Call]:
+        numbers = {name: next(self._numbers) for name in calls}
+        self._repeats |= {number: (worker, name) for name, number in numbers.items()}
+        return [Call(worker=worker, number=numbers[name], pickled=pickled) for name, pickled in calls.items()]
+
+    def lose(self, workers: Collection[int]) -> None:
+        self.awaited.difference_update(workers)
+        self._repeats = {number: repeat for number, repeat in self._repeats.items() if repeat[0] not in workers}
+
+    def receive(self, reply: Reply) -> None:
+        """Raises a `WorkerError` if a repeated call failed, since that worker's envs now differ from the others."""
+        if reply.number == self._number:
+            self._replies[reply.worker] = reply
+            self.awaited.discard(reply.worker)
+        elif (repeat := self._repeats.pop(reply.number, None)) is not None:
+            self.raise_if_failed(f"configure_env({repeat[1]!r}), repeated for a new env,", reply)
+
+    def raise_if_failed(self, what: str, reply: Reply) -> None:
+        if reply.traceback is not None:
+            raise WorkerError(
+                f"{what} raised in worker {reply.worker}: {reply.traceback.splitlines()[-1]}",
+                stage="user code",
+                node=self._topology.node_of(reply.worker),
+                worker=reply.worker,
+                remote_traceback=reply.traceback,
+            )

@@ -1,0 +1,249 @@
+"""Running statistics of observations and rewards. The learner keeps them, so a whole run has one set."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from distcollect.data.arrays import Key, format_key
+from distcollect.data.keys import NEXT_DONE, NEXT_REWARD
+from distcollect.learner.assembly import MASK, TRAJ_IDS
+from distcollect.util import checks, compat
+
+#: A lost trajectory never ends, and nothing in a batch tells it from one whose worker is slow. So a `RewardScaler`
+#: remembers as many unfinished ones as this many batches hold, which is one batch for each worker of a large async run.
+_BATCHES_REMEMBERED = 1_000
+_FEWEST_TRAJECTORIES_REMEMBERED = 10_000
+
+
+class RunningNorm(compat.ModuleWithFixedDtypes):
+    """A module that subtracts a running mean from its input, and divides by the running standard deviation.
+
+    Make it a part of the policy, and call `update` in the learner. The statistics are the buffers `mean`, `variance`
+    and `count`, so they are pushed, versioned and saved with the policy's weights. Calling the module never changes
+    them, and until the first update it only clips. They stay float64 through `.float()` and `.half()`. The output has
+    the input's dtype, or float32 for integers.
+
+    Args:
+        shape: The shape of one input, without batch dimensions. Each of its elements has statistics of its own.
+        clip: The output is kept between `-clip` and `clip`. None turns that off.
+
+    Example:
+        >>> import torch
+        >>> from distcollect import RunningNorm
+        >>> norm = RunningNorm(2)
+        >>> norm.update(torch.tensor([[1.0, 100.0], [3.0, 300.0]]))
+        >>> norm(torch.tensor([4.0, 100.0]))
+        tensor([ 2., -1.])
+    """
+
+    def __init__(self, shape: int | Sequence[int], clip: float | None = 10) -> None:
+        super().__init__()
+        sizes = shape if isinstance(shape, Sequence) else [shape]
+        shape = [checks.integer("each size in shape", size, 1) for size in sizes]
+        self.clip = _checked_clip(clip)
+        self.epsilon = 1e-8  # added to the variance, for an element that never varies
+        self.mean: torch.Tensor  # declared here, since TorchScript cannot read a class's postponed annotations
+        self.variance: torch.Tensor
+        self.count: torch.Tensor
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mean = self.mean
+        _check_shape(x, mean)
+        return self._scaled(x.double() - mean, like=x)
+
+    def _scaled(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        scaled = (values / (self.variance + self.epsilon).sqrt()).clamp(-self.clip, self.clip)
+        return scaled.to(like.dtype) if like.is_floating_point() else scaled.float()
+
+    @torch.no_grad()
+    def update(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> None:
+        """Add inputs to the statistics. A NaN or an infinity among them is a `ValueError`, and changes nothing.
+
+        Args:
+            x: The inputs, with any batch dimensions in front.
+            mask: Booleans over the first batch dimensions, such as `batch["collector", "mask"]`. Inputs where it is
+                false are left out.
+        """
+        if isinstance(x, TensorDictBase):
+            raise TypeError("RunningNorm.update takes a tensor, such as batch['observation'], not a TensorDict")
+        x = torch.as_tensor(x)
+        _check_shape(x, self.mean)
+        if mask is not None:
+            x = x[_checked_mask(mask, x.shape[: x.dim() - self.mean.dim()]).to(x.device)]
+        x = x.reshape(-1, *self.mean.shape).to(self.mean)
+        if len(x) == 0:
+            return
+        # Two sets are merged by their means and variances. Sums of squares would lose a small spread at a large offset.
+        new_variance, new_mean = torch.var_mean(x, dim=0, correction=0)
+        count = int(self.count) + len(x)
+        new_share, old_share = len(x) / count, int(self.count) / count
+        shift = new_mean - self.mean
+        variance = old_share * self.variance + new_share * new_variance + old_share * new_share * shift * shift
+        if not (shift.isfinite().all() and variance.isfinite().all()):
+            raise ValueError(f"RunningNorm.update was given {_unusable(x)}, so the statistics were left as they were")
+        self.mean += new_share * shift
+        self.variance.copy_(variance)
+        self.count.fill_(count)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.mean.shape)}, clip={self.clip}"
+
+
+class RewardScaler:
+    """Divides rewards by the running standard deviation of the discounted returns.
+
+    Call it in the learner, once on each batch, in the order of delivery. It adds the batch to its statistics, and
+    returns a tensor like `batch["next", "reward"]`, with zeros in any padding. The batch is not changed. A trajectory's
+    discounted return goes on from batch to batch by `("collector", "traj_ids")`, so a batch may have any layout. Each
+    element of a vector reward has a deviation of its own. A reward that is NaN or infinite is a `ValueError`, and
+    changes nothing.
+
+    Args:
+        gamma: The discount, from 0 to 1. Use your algorithm's.
+        clip: The scaled rewards are kept between `-clip` and `clip`. None turns that off.
+
+    Example:
+        >>> from distcollect import GymEnv, RewardScaler, SyncDataCollector
+        >>> scaler = RewardScaler(gamma=0.99)
+        >>> with SyncDataCollector(lambda: GymEnv("CartPole-v1"), frames_per_batch=100, total_frames=200) as collector:
+        ...     for batch in collector:
+        ...         batch["next", "reward"] = scaler(batch)
+        >>> bool((batch["next", "reward"] < 1).all())
+        True
+    """
+
+    def __init__(self, gamma: float, clip: float | None = 10) -> None:
+        self.gamma, self.clip = _checked_gamma(gamma), _checked_clip(clip)
+        #: The statistics of the discounted returns. The first batch gives them their shape.
+        self._statistics = RunningNorm((), self.clip)
+        #: The trajectories that have not ended, the longest unseen first, and the discounted return of each.
+        self._open_ids = torch.zeros(0, dtype=torch.int64)
+        self._open_returns = torch.zeros(0, dtype=torch.float64)
+        self._most_open = _FEWEST_TRAJECTORIES_REMEMBERED
+
+    def __call__(self, batch: TensorDictBase) -> torch.Tensor:
+        given, ids, done = (_entry(batch, key) for key in (NEXT_REWARD, TRAJ_IDS, NEXT_DONE))
+        mask = batch.get(MASK, None)
+        mask = torch.ones(ids.shape, dtype=torch.bool) if mask is None else mask.cpu()
+        rewards = given.detach().cpu()[mask].double()
+        self._match_shape(rewards.shape[1:])
+        scaled = torch.zeros(given.shape, dtype=given.dtype if given.is_floating_point() else torch.float32)
+        if len(rewards):
+            self._add_steps(rewards, ids=ids.cpu()[mask], done=done.cpu()[mask].reshape(len(rewards), -1).all(1))
+            scaled[mask] = self._statistics._scaled(rewards, like=scaled)
+        return scaled.to(given.device)
+
+    def _match_shape(self, shape: torch.Size) -> None:
+        known = self._statistics.mean.shape
+        if shape != known:
+            if self._statistics.count:
+                raise ValueError(f"this RewardScaler has followed rewards of shape {list(known)}, not {list(shape)}")
+            self._statistics = RunningNorm(shape, self.clip)
+            self._open_returns = torch.zeros((0, *shape), dtype=torch.float64)
+
+    def _add_steps(self, rewards: torch.Tensor, *, ids: torch.Tensor, done: torch.Tensor) -> None:
+        """Add the discounted return at each step to the statistics, and remember those of unfinished trajectories."""
+        ids, order = ids.sort(stable=True)  # each trajectory's steps are now together, and still in order
+        trajectories, lengths = ids.unique_consecutive(return_counts=True)
+        last_steps = lengths.cumsum(0) - 1
+        goes_on = torch.isin(self._open_ids, trajectories)
+        returns = rewards[order]
+        returns[torch.searchsorted(ids, self._open_ids[goes_on])] += self.gamma * self._open_returns[goes_on]
+        _accumulate(returns, ids=ids, gamma=self.gamma, longest=int(lengths.max()))
+        try:
+            self._statistics.update(returns)
+        except ValueError:
+            raise ValueError(
+                f"the batch's rewards hold {_unusable(rewards)}, so the RewardScaler was left as it was"
+            ) from None
+
+        open_steps = last_steps[~done[order[last_steps]]]
+        self._most_open = max(self._most_open, _BATCHES_REMEMBERED * len(open_steps))
+        self._open_ids = torch.cat([self._open_ids[~goes_on], ids[open_steps]])[-self._most_open :]
+        self._open_returns = torch.cat([self._open_returns[~goes_on], returns[open_steps]])[-self._most_open :]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the statistics and of the unfinished returns, which `torch.load` accepts with its defaults."""
+        return {
+            "statistics": {name: tensor.clone() for name, tensor in self._statistics.state_dict().items()},
+            "open_ids": self._open_ids.clone(),
+            "open_returns": self._open_returns.clone(),
+            "most_open": self._most_open,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a state that `state_dict` returned.
+
+        Args:
+            state_dict: That state.
+        """
+        if not isinstance(state_dict, Mapping) or state_dict.keys() != self.state_dict().keys():
+            found = f"the keys {list(state_dict)}" if isinstance(state_dict, Mapping) else repr(state_dict)
+            raise ValueError(f"state_dict must come from RewardScaler.state_dict(), but it holds {found}")
+        statistics = RunningNorm(state_dict["statistics"]["mean"].shape, self.clip)
+        statistics.load_state_dict(state_dict["statistics"])
+        self._statistics, self._most_open = statistics, state_dict["most_open"]
+        self._open_ids, self._open_returns = state_dict["open_ids"].cpu(), state_dict["open_returns"].cpu()
+
+
+def _accumulate(rewards: torch.Tensor, *, ids: torch.Tensor, gamma: float, longest: int) -> None:
+    """Add to each reward the discounted earlier ones of its trajectory, whose steps lie together and in order.
+
+    Each pass doubles the number of steps that a sum spans, so a trajectory of 1,000 steps takes 10 passes.
+    """
+    span = 1
+    while span < longest:
+        is_same_trajectory = (ids[span:] == ids[:-span]).reshape(-1, *[1] * (rewards.dim() - 1))
+        rewards[span:] += gamma**span * rewards[:-span] * is_same_trajectory
+        span *= 2
+
+
+def _entry(batch: TensorDictBase, key: Key) -> torch.Tensor:
+    if not isinstance(batch, TensorDictBase):
+        raise TypeError(f"a RewardScaler is called on a whole batch, not on a {type(batch).__name__}")
+    if (value := batch.get(key, None)) is None:
+        advice = ": to scale a group's rewards, put them there first" if key[-1] == "reward" else ""
+        raise ValueError(f"a RewardScaler needs {format_key(key)}, which this batch lacks{advice}")
+    return value
+
+
+def _check_shape(x: torch.Tensor, mean: torch.Tensor) -> None:
+    if x.shape[x.dim() - mean.dim() :] != mean.shape:
+        raise ValueError(f"this RunningNorm takes shapes that end in {list(mean.shape)}, not {list(x.shape)}")
+
+
+def _checked_gamma(gamma: Any) -> float:
+    if isinstance(gamma, bool) or not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) <= 1:
+        raise ValueError(f"gamma must be a number from 0 to 1, such as 0.99, not {gamma!r}")
+    return float(gamma)
+
+
+def _checked_clip(clip: Any) -> float:
+    if clip is not None and (isinstance(clip, bool) or not isinstance(clip, numbers.Real) or not float(clip) > 0):
+        raise ValueError(f"clip must be a positive number, such as 10, or None, not {clip!r}")
+    return math.inf if clip is None else float(clip)
+
+
+def _checked_mask(mask: Any, batch_shape: torch.Size) -> torch.Tensor:
+    mask = torch.as_tensor(mask)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must hold booleans, not {mask.dtype}")
+    if mask.shape != batch_shape[: mask.dim()]:
+        raise ValueError(f"mask must have the inputs' batch shape {list(batch_shape)}, not {list(mask.shape)}")
+    return mask
+
+
+def _unusable(values: torch.Tensor) -> str:
+    """Why the variance of `values` is not finite."""
+    if values.isnan().any():
+        return "a NaN"
+    return "an infinity" if values.isinf().any() else "numbers too large to square in float64"

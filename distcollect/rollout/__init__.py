@@ -1,1 +1,0 @@
-"""The stepping loop, the policy inside it, and the fragments that come out."""

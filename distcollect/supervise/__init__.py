@@ -1,0 +1,1 @@
+"""Keeps nodes and their workers alive."""

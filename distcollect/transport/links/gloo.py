@@ -1,0 +1,103 @@
+"""The link over a private gloo process group of two ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcollect.transport.control import Control
+from distcollect.transport.links.base import FOREVER, Link, LinkSettings
+from distcollect.transport.links.gloo_interface import choose_device
+from distcollect.transport.links.set_up import set_up
+from distcollect.transport.links.store import ControlStore
+from distcollect.util import compat
+
+_DATA, _END, _RECEIPT, _UNUSED = range(4)
+_NOTHING = torch.empty(0)
+_ONE_WRITE = 1 << 14  # bytes that a socket takes at once, and so are never partly sent
+
+
+class GlooLink(Link):
+    """Sends over one TCP connection that gloo manages.
+
+    Nothing wakes gloo's wait for a message that is partly sent, not even the peer's death. So a receiver first waits
+    for an empty message that follows the data, and a supervisor for an empty receipt. A node waits on its own sends,
+    and exits from another thread if need be. No transfer has a time limit, since a timeout destroys the group.
+    """
+
+    @classmethod
+    def prepare(cls, options: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
+        compat.gloo_options(devices=[], timeout=FOREVER)  # so that a torch which lacks them is refused before any job
+        return super().prepare(options)
+
+    def __init__(self, control: Control, settings: LinkSettings) -> None:
+        super().__init__(control, settings)
+        self._peer = int(settings.is_supervisor)
+        self._store = ControlStore(control)  # the group holds only its C++ half
+        self._supervisor = settings.is_supervisor
+        self._sending: list[Any] = []
+        self._sending_lock = threading.Lock()
+        self._watcher: threading.Thread | None = None
+        self._send_error: RuntimeError | None = None
+        seconds = settings.connect_timeout
+        self._group = set_up(lambda: self._connect(control, seconds), control, settings, seconds=seconds)
+        self._store.disconnect()
+
+    def _connect(self, control: Control, seconds: float) -> Any:
+        device = choose_device(self._store, control_address=control.local_address, is_supervisor=self._supervisor)
+        # Only a time limit frees the thread that waits for a node which died just after it gave its address.
+        timeout = timedelta(seconds=seconds) if self._supervisor else FOREVER
+        return compat.gloo_group(self._store, rank=1 - self._peer, device=device, timeout=timeout)
+
+    def send(self, data: np.ndarray) -> None:
+        self._finish_sending()
+        if self._send_error is not None:
+            raise self._send_error
+        receipt = [self._group.recv([_NOTHING], self._peer, _RECEIPT)] if self._supervisor else []
+        parts = [(torch.from_numpy(data), _DATA)] + [(_NOTHING, _END)] * (len(data) > _ONE_WRITE)
+        sending = receipt + [self._group.send([part], self._peer, tag) for part, tag in parts]
+        with self._sending_lock:
+            self._sending = sending
+
+    def _finish_sending(self) -> None:
+        with self._sending_lock:  # a second wait for the same message would never return
+            try:
+                while self._sending and self._send_error is None:
+                    self._sending[0].wait(FOREVER)
+                    del self._sending[0]
+            except RuntimeError as error:
+                self._send_error = error
+
+    def is_sending(self) -> bool:
+        # gloo cannot be polled: a message counts as complete only once a thread has waited for it.
+        if self._sending and self._send_error is None and not (self._watcher and self._watcher.is_alive()):
+            self._watcher = threading.Thread(target=self._finish_sending, name="distcollect-receipt", daemon=True)
+            self._watcher.start()
+        return bool(self._sending)
+
+    def take(self, size: int, note: None) -> np.ndarray:
+        data = self._memory.take(size)
+        body = self._group.recv([torch.from_numpy(data)], self._peer, _DATA)
+        if size > _ONE_WRITE:
+            self._group.recv([_NOTHING], self._peer, _END).wait(FOREVER)
+        body.wait(FOREVER)
+        if not self._supervisor:
+            self._group.send([_NOTHING], self._peer, _RECEIPT).wait(FOREVER)
+        return data
+
+    def interrupt(self) -> None:
+        # Neither abort() nor shutdown() wakes a waiting thread, but a wait that times out does.
+        with contextlib.suppress(RuntimeError):
+            self._group.recv([torch.empty(1)], self._peer, _UNUSED).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.join(5)
+        self._sending = []
+        del self._group

@@ -1,0 +1,228 @@
+"""Lets in the run's own nodes and nobody else.
+
+Both sides prove the secret in three messages of fixed size, before anything is unpickled:
+
+    supervisor -> node   nonce
+    node -> supervisor   protocol, node, incarnation, nonce, HMAC of all so far
+    supervisor -> node   HMAC of all so far
+
+This exchange never changes, so that a node of any other protocol version can be told from a stranger.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import json
+import os
+import secrets
+import selectors
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from distcollect.transport import messages
+from distcollect.transport.control import Control
+from distcollect.util.errors import LaunchError
+from distcollect.util.forks import keep_from_forks
+from distcollect.util.resources import start_thread
+
+_SIZE = 32
+_CLAIM = struct.Struct(f"!III{_SIZE}s")
+_PATIENCE = 10  # seconds for a caller to prove itself
+_ROUNDS = 5  # how often a node tries addresses that it cannot reach
+_MAX_CALLERS = 128  # unproved at once; the oldest makes room, and a real node calls again
+_FILE = "credentials.json"
+
+
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    """All that a node needs to reach its supervisor."""
+
+    addresses: list[str]
+    port: int
+    secret: str
+
+    def save(self, run_dir: Path) -> None:
+        """Put them in the run's folder, unless they are there. The folder is made again if it has been removed."""
+        if not (run_dir / _FILE).exists():
+            run_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            partial = run_dir / f"{_FILE}.partial"
+            with open(partial, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                json.dump(asdict(self), file)
+            partial.replace(run_dir / _FILE)
+
+    @staticmethod
+    def load(run_dir: Path) -> Credentials:
+        return Credentials(**json.loads((run_dir / _FILE).read_text()))
+
+    @staticmethod
+    def withdraw(run_dir: Path) -> None:
+        with contextlib.suppress(OSError):  # the folder may be gone
+            (run_dir / _FILE).unlink()
+
+
+def _proof(secret: str, role: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(secret.encode(), role + transcript, "sha256")
+
+
+class _NoGreeting(TimeoutError):
+    """The host took the call, but no process has answered it yet."""
+
+
+def connect(credentials: Credentials, node: int, incarnation: int) -> Control:
+    """Connect to the first address at which the supervisor proves itself.
+
+    A supervisor that is paused is waited for. It ends the job itself if that takes longer than `startup_timeout`.
+    """
+    errors: dict[str, OSError] = {}
+    patience, rounds_left = _PATIENCE, _ROUNDS
+    while rounds_left:
+        for address in credentials.addresses:
+            try:
+                return _connect_to(address, credentials, node=node, incarnation=incarnation, patience=patience)
+            except OSError as error:
+                errors[address] = error
+        if any(isinstance(error, _NoGreeting) for error in errors.values()):
+            patience *= 2  # each call that we give up stays in the supervisor's backlog
+        elif any(isinstance(error, ConnectionRefusedError) for error in errors.values()):
+            break
+        else:
+            rounds_left -= 1
+            time.sleep(0.2)
+    tried = "; ".join(f"{address}: {error}" for address, error in errors.items())
+    raise LaunchError(
+        f"cannot reach the learner on port {credentials.port} ({tried}). "
+        "If it is still running, set master_addr to an address of its host that nodes can reach.",
+        stage="control plane",
+    )
+
+
+def _connect_to(address: str, credentials: Credentials, *, node: int, incarnation: int, patience: float) -> Control:
+    with contextlib.ExitStack() as cleanup:
+        sock = cleanup.enter_context(socket.socket())
+        sock.settimeout(_PATIENCE)
+        sock.connect((address, credentials.port))
+        with sock.makefile("rb", buffering=0) as stream:
+            sock.settimeout(patience)
+            try:
+                nonce = _read(stream.read)
+            except TimeoutError:
+                raise _NoGreeting from None
+            # A launch gets in only once, so a claim that has been sent must not be given up.
+            sock.settimeout(None)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            claim = _CLAIM.pack(messages.PROTOCOL, node, incarnation, os.urandom(_SIZE))
+            sock.sendall(claim + _proof(credentials.secret, b"node", nonce + claim))
+            if not hmac.compare_digest(_read(stream.read), _proof(credentials.secret, b"supervisor", nonce + claim)):
+                raise ConnectionError("another run answers there")
+        cleanup.pop_all()
+    return Control(sock)
+
+
+def _read(read: Callable[[int], bytes | None]) -> bytes:
+    data = b""
+    while len(data) < _SIZE:
+        if not (more := read(_SIZE - len(data))):
+            raise ConnectionError("turned away")
+        data += more
+    return data
+
+
+@dataclass(kw_only=True)
+class _Caller:
+    """A connection that has not proved the secret yet."""
+
+    deadline: float
+    nonce: bytes
+    answer: bytes = b""
+
+
+class Listener:
+    """Listens, and gives `admit` each connection that proves the secret, with its protocol, node and incarnation."""
+
+    def __init__(self, host: str, port: int, admit: Callable[[Control, int, int, int], None]) -> None:
+        try:
+            self._socket = socket.create_server((host, port), backlog=1024)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot listen on tcp_port={port} ({os.strerror(error.errno or 0)}): choose another, or None",
+                stage="control plane",
+            ) from None
+        keep_from_forks(self._socket)
+        self._socket.setblocking(False)
+        self.port: int = self._socket.getsockname()[1]
+        self.secret = secrets.token_hex(_SIZE)
+        self._admit = admit
+        self._callers: dict[socket.socket, _Caller] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve, name="distcollect-listener", daemon=True)
+        try:
+            start_thread(self._thread)
+        except BaseException:
+            self._selector.close()
+            self._socket.close()
+            raise
+
+    def _serve(self) -> None:
+        while not self._closing:
+            ready = [key.fileobj for key, _ in self._selector.select(1)]
+            for sock in [sock for sock in self._callers if sock in ready]:
+                self._hear(sock)
+            if self._socket in ready:
+                self._accept()
+            now = time.monotonic()
+            for sock, caller in list(self._callers.items()):
+                if caller.deadline < now or len(self._callers) > _MAX_CALLERS:
+                    self._forget(sock).close()
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._socket.accept()
+        except OSError:
+            time.sleep(0.01)  # out of file descriptors, perhaps
+            return
+        sock.setblocking(False)
+        self._callers[sock] = caller = _Caller(deadline=time.monotonic() + _PATIENCE, nonce=os.urandom(_SIZE))
+        self._selector.register(sock, selectors.EVENT_READ)
+        with contextlib.suppress(OSError):
+            sock.send(caller.nonce)
+
+    def _hear(self, sock: socket.socket) -> None:
+        caller = self._callers[sock]
+        try:
+            more = sock.recv(_CLAIM.size + _SIZE - len(caller.answer))
+            caller.answer += more
+            if more and len(caller.answer) < _CLAIM.size + _SIZE:
+                return
+            claim, proof = caller.answer[: _CLAIM.size], caller.answer[_CLAIM.size :]
+            if not hmac.compare_digest(proof, _proof(self.secret, b"node", caller.nonce + claim)):
+                raise ConnectionError
+            sock.sendall(_proof(self.secret, b"supervisor", caller.nonce + claim))
+            control = Control(sock)
+        except OSError:
+            self._forget(sock).close()
+            return
+        self._forget(sock)
+        self._admit(control, *_CLAIM.unpack(claim)[:3])
+
+    def _forget(self, sock: socket.socket) -> socket.socket:
+        self._selector.unregister(sock)
+        del self._callers[sock]
+        return sock
+
+    def close(self) -> None:
+        self._closing = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        for sock in self._callers:
+            sock.close()
+        self._selector.close()
+        self._socket.close()

@@ -1,0 +1,103 @@
+"""The exceptions that distcollect adds to Python's own."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+#: The step at which a node failed: getting its job to run, seeing the run's folder, reaching the learner,
+#: agreeing on versions, moving data, or running the user's code.
+Stage = Literal["job", "log folder", "control plane", "versions", "data plane", "user code"]
+
+
+class CollectorError(RuntimeError):
+    """The fields that both public errors have. `str(error)` puts them together for a reader."""
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        stage: Stage | None = None,
+        node: int | None = None,
+        worker: int | None = None,
+        log: Path | None = None,
+        log_tail: str = "",
+        remote_traceback: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.stage = stage
+        self.node = node
+        self.worker = worker
+        self.log = log
+        self.log_tail = log_tail
+        self.remote_traceback = remote_traceback
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.remote_traceback:
+            lines.append(self.remote_traceback.rstrip())
+        if self.log is not None:
+            lines.append(f"Log: {self.log}")
+        lines += [f"    {line}" for line in self.log_tail.splitlines()]
+        return "\n".join(lines)
+
+
+class WorkerError(CollectorError):
+    """User code raised in a worker, or a node was lost more often than `max_restarts` allows.
+
+    Args:
+        message: What happened, without the traceback or the log.
+        stage: The step that failed, such as "user code" or "data plane".
+        node: The number of the node, if one is to blame.
+        worker: The number of the worker, as in `("collector", "worker_id")`, if one is to blame.
+        log: The path of the node's log, if it has one.
+        log_tail: The last lines of that log.
+        remote_traceback: The traceback in the worker, if user code raised.
+
+    Example:
+        >>> from distcollect import MultiSyncDataCollector, WorkerError
+        >>> try:
+        ...     next(MultiSyncDataCollector([lambda: 1 / 0], frames_per_batch=8))
+        ... except WorkerError as error:
+        ...     print(error.worker, error.remote_traceback.splitlines()[-1])
+        0 ZeroDivisionError: division by zero
+    """
+
+
+class LaunchError(CollectorError):
+    """A node could not be started, or never reached the learner.
+
+    Args:
+        message: What happened, without the log.
+        stage: The step that failed, such as "job", "log folder" or "control plane".
+        node: The number of the node, if one is to blame.
+        worker: The number of the worker, if one is to blame.
+        log: The path of the job's log, if it has one.
+        log_tail: The last lines of that log.
+        remote_traceback: The traceback in the job, if it raised.
+
+    Example:
+        >>> from distcollect import DistributedDataCollector, GymEnv, LaunchError
+        >>> try:
+        ...     DistributedDataCollector([lambda: GymEnv("CartPole-v1")], frames_per_batch=8, log_dir="/proc/logs")
+        ... except LaunchError as error:
+        ...     print(error.stage)
+        log folder
+    """
+
+
+def headline(error: BaseException) -> str:
+    """An exception's type and the first line of its text, such as "OSError: the simulator is gone"."""
+    first_line = str(error).strip().partition("\n")[0][:500]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def summary(error: BaseException) -> str:
+    """An error in at most two lines: what happened, without a traceback, and where the log is."""
+    if not isinstance(error, CollectorError):
+        return " ".join(str(error).split()) or type(error).__name__
+    what = " ".join(error.message.split())
+    for last_line in (error.remote_traceback or error.log_tail).strip().splitlines()[-1:]:
+        what = what if " ".join(last_line.split()) in what else f"{what} {last_line.strip()}"
+    return what if error.log is None else f"{what}\nLog: {error.log}"

@@ -1,0 +1,49 @@
+"""Seeds for envs, and for the global generators that policies and factories draw from."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def spawn_seeds(seed: int | np.random.SeedSequence, count: int) -> list[int]:
+    """Independent seeds of 31 bits, the most that every env library accepts."""
+    sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+    seeds: list[int] = (sequence.generate_state(count) >> 1).tolist()
+    return seeds
+
+
+def seed_globals(seed: int, device: torch.device | None = None) -> None:
+    """Seed Python, numpy, torch's CPU generator and that of `device`."""
+    for_python, for_numpy, for_torch = spawn_seeds(seed, 3)
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(for_torch)
+
+
+class PrivateGenerators:
+    """Within this context the global generators have a state of their own, kept from one use to the next."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device if device.type == "cuda" else None
+        self._set_aside = self._current()
+
+    def _current(self) -> tuple[Any, ...]:
+        cuda = torch.cuda.get_rng_state(self._cuda) if self._cuda else None
+        return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
+
+    def _swap(self, *_: object) -> None:
+        (for_python, for_numpy, for_torch, for_cuda), self._set_aside = self._set_aside, self._current()
+        random.setstate(for_python)
+        np.random.set_state(for_numpy)
+        torch.set_rng_state(for_torch)
+        if self._cuda:
+            torch.cuda.set_rng_state(for_cuda, self._cuda)
+
+    __enter__ = __exit__ = _swap

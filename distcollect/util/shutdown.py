@@ -1,0 +1,56 @@
+"""The limits of an orderly shutdown, and the last thing that a process does in one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import io
+import logging
+from typing import Any
+
+#: How long a process may take to leave what it is doing. One that takes longer is frozen or stuck.
+STOP_SECONDS = 2.0
+#: How long it may then take to close its envs.
+CLOSE_SECONDS = 30.0
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+#: Files of these classes cannot be read until they have been closed.
+_COMPRESSED = {("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"), ("zipfile", "ZipFile")}
+
+
+def did_not_stop(name: str) -> str:
+    return f"{name} was still frozen or busy {STOP_SECONDS:g} s into the shutdown, so it was ended without close()"
+
+
+def did_not_close(name: str) -> str:
+    return f"{name} was still in close() {CLOSE_SECONDS:g} s into the shutdown, so it was cut short"
+
+
+def flush_files() -> None:
+    """Write out what open files still hold, for a process that ends without the interpreter's own exit."""
+    objects = gc.get_objects()  # few, as the modules that were imported at the start have been frozen
+    classes = set(map(type, objects))
+    buffered = {cls for cls in classes if issubclass(cls, _BUFFERED)}
+    compressed = {cls for cls in classes if (cls.__module__, cls.__name__) in _COMPRESSED}
+    wanted = buffered | compressed
+    files = [each for each in objects if type(each) in wanted]
+    with contextlib.suppress(Exception):
+        logging.shutdown()
+    for file in files:
+        if type(file) in buffered:
+            _flush(file)
+    for file in files:
+        if type(file) in compressed:
+            with contextlib.suppress(Exception):
+                file.close()
+    for file in files:  # a compressed file may have written to another
+        if type(file) in buffered:
+            _flush(file)
+    ctypes.CDLL(None).fflush(None)  # those of C libraries
+
+
+def _flush(file: Any) -> None:
+    with contextlib.suppress(Exception):  # it is closed already
+        if file.writable():  # or else a thread may be waiting in it to read
+            file.flush()

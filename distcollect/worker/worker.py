@@ -1,0 +1,200 @@
+"""One worker: an env, a policy and the loop that steps them."""
+
+from __future__ import annotations
+
+import pickle
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcollect.data.catalogue import BuiltPolicy
+from distcollect.data.exclusion import Exclusion
+from distcollect.data.fragment import WARM_UP, Fragment, pack
+from distcollect.data.group import Group
+from distcollect.data.options import RolloutOptions
+from distcollect.data.recording import Recording
+from distcollect.data.schema import Schema
+from distcollect.data.weights import Snapshot
+from distcollect.envs.creator import as_array_env
+from distcollect.envs.errors import FAILURES, env_raised, raised_by_env
+from distcollect.util.devices import dump_result
+from distcollect.util.generators import OwnGenerators
+from distcollect.util.hardware import require_device
+from distcollect.util.seeding import PrivateGenerators, seed_globals, spawn_seeds
+from distcollect.worker.actor import Actor
+from distcollect.worker.groups import GroupRollout
+from distcollect.worker.loop import Rollout
+from distcollect.worker.uneven import UnevenRollout
+from distcollect.worker.weights import PolicyFactory, PolicyWeights
+
+#: Keeps the seeds of factories apart from those that the learner sends with a worker's first credit.
+_BUILD_STREAM = 0
+
+
+class Worker:
+    """Builds an env, and collects one fragment at a time from it. Errors in user code pass through.
+
+    Args:
+        id: The worker's number in the run.
+        factory: A function that makes the env, or its pickle.
+        policy: The policy or its factory, or a pickle of either.
+        device: Where the policy runs.
+        build_seed: Seeds whatever the factory draws: the run's entropy, then one incarnation for each supervisor.
+        frames: How many frames each fragment holds, or None if each holds a group of whole episodes.
+        options: The options of the stepping loop.
+        compression: "auto", "zstd" or None.
+        allocate: Gives a buffer of so many bytes for a fragment's data.
+    """
+
+    def __init__(
+        self,
+        *,
+        id: int,
+        factory: Callable[[], Any] | bytes,
+        policy: PolicyWeights | PolicyFactory | bytes,
+        device: torch.device,
+        build_seed: Sequence[int],
+        frames: int | None,
+        options: RolloutOptions,
+        compression: str | None,
+        allocate: Callable[[int], np.ndarray],
+    ) -> None:
+        self._id, self._frames, self._options = id, frames, options
+        self._compression, self._allocate = compression, allocate
+        self._device = require_device("device", device)
+        entropy, *incarnations = build_seed
+        [own_seed] = spawn_seeds(np.random.SeedSequence(entropy, spawn_key=(_BUILD_STREAM, id, *incarnations)), 1)
+        seed_globals(own_seed)
+        make_env = pickle.loads(factory) if isinstance(factory, bytes) else factory
+        source: PolicyWeights | PolicyFactory = pickle.loads(policy) if isinstance(policy, bytes) else policy
+        #: What the learner has to know about the policy, if a factory made it.
+        self.built_policy: BuiltPolicy | None = None
+        if isinstance(source, PolicyFactory):
+            source = source.build()
+            self.built_policy = source.describe()
+            seed_globals(own_seed)
+        self._policy = source
+        self._policy.to(self._device)
+        self._env = as_array_env(make_env())
+        self._env.start()
+        self.batch_size = tuple(self._env.batch_size)
+        #: Whether one env of the batch can be reset while the others go on.
+        self.partial_resets = self._env.partial_resets
+        if wrapper := self._env.normalising_wrapper:
+            warnings.warn(
+                f"the env has {wrapper}, so each env has statistics of its own, which start afresh after a "
+                "replacement or a resume. For one lasting set, use distcollect's RunningNorm and RewardScaler instead",
+                stacklevel=1,
+            )
+        self._exclusion = Exclusion(options.exclude_keys)
+        self._rollout: Rollout | None = None
+        self._group_rollout: GroupRollout | None = None
+        self._generators = OwnGenerators(None, seed=0)
+        #: The buffers that each group starts from.
+        self._buffers = self._policy.copy_buffers() if frames is None else {}
+        self._version = 0
+        self._reset_by_call = False
+        self._previous_serial: int | None = None
+        self._previous_schema: Schema | None = None
+
+    def load_weights(self, *, version: int, tensors: Snapshot) -> None:
+        self._policy.restore_buffers(self._buffers, self._device)  # a version need not hold them all
+        self._policy.load(tensors, self._device)
+        self._buffers = self._policy.copy_buffers() if self._frames is None else {}
+        self._version = version
+
+    def collect(
+        self, *, serial: int, random: bool, seeds: Sequence[int] | None, group: Group | None = None
+    ) -> Fragment:
+        """The next fragment, or `group`'s, with random actions if `random`. `seeds` are the policy's and the env's.
+
+        Raises `EnvRaised` if the env's own `step` or `reset` raised.
+        """
+        began = time.perf_counter()
+        try:
+            if group is None:
+                recording = self._record_frames(random=random, seeds=seeds)
+            else:
+                assert seeds is not None
+                recording = self._record_group(group, random=random, seeds=seeds)
+        except FAILURES as error:
+            if raised_by_env(error):
+                raise env_raised(error) from error
+            raise
+        rollout, recorded = self._rollout or self._group_rollout, time.perf_counter()
+        assert rollout is not None
+        policy_seconds, rollout.policy_seconds = rollout.policy_seconds, 0.0
+        recording = self._exclusion.apply(recording, task_keys=rollout.actor.task_inputs.keys())
+        layout, data = pack(recording, self._compression, self._allocate)
+        has_same_schema = recording.schema is self._previous_schema or recording.schema == self._previous_schema
+        fragment = Fragment(
+            worker=self._id,
+            serial=serial,
+            previous=self._previous_serial,
+            starts_trajectory=recording.starts_trajectory.tobytes(),
+            version=WARM_UP if random else self._version,
+            cuts=recording.cuts,
+            last_infos=pickle.dumps(recording.last_infos) if any(recording.last_infos) else b"",
+            final_infos=pickle.dumps(recording.final_infos) if any(recording.final_infos) else b"",
+            busy_seconds=(recorded - began - policy_seconds, policy_seconds, time.perf_counter() - recorded),
+            schema=None if has_same_schema else recording.schema,
+            layout=layout,
+            data=data,
+        )
+        self._previous_serial, self._previous_schema = serial, recording.schema
+        return fragment
+
+    def _record_frames(self, *, random: bool, seeds: Sequence[int] | None) -> Recording:
+        if self._rollout is None:
+            assert self._frames is not None
+            loop = UnevenRollout if self._env.dummy_steps else Rollout
+            steps, actor = self._frames // self._env.rows, self._make_actor()
+            # Indices pay only if no policy needs each image in colour, and only their changes are sent.
+            as_indices = self._env.palette_keys if actor.always_random and self._compression else ()
+            self._rollout = loop(env=self._env, actor=actor, steps=steps, options=self._options, as_indices=as_indices)
+        if seeds is not None:
+            policy_seed, env_seed = seeds
+            seed_globals(policy_seed, self._device)
+            self._env.set_seed(env_seed)
+            self._generators = OwnGenerators(self._policy.policy, seed=policy_seed)
+        disturbed = self._env.was_disturbed()
+        if disturbed or self._reset_by_call or seeds is not None:
+            self._rollout.reset_all()
+        self._reset_by_call = False
+        with self._generators:
+            return self._rollout.collect(random=random)
+
+    def _record_group(self, group: Group, *, random: bool, seeds: Sequence[int]) -> Recording:
+        """The result depends on the group, its seeds and the version, and not on what this worker did before."""
+        is_first = self._group_rollout is None
+        if self._group_rollout is None:
+            self._group_rollout = GroupRollout(env=self._env, actor=self._make_actor(), options=self._options)
+        policy_seed, env_seed = seeds
+        seed_globals(policy_seed, self._device)
+        self._env.set_seed(env_seed)
+        self._group_rollout.begin(group)
+        if is_first:
+            with PrivateGenerators(self._device), OwnGenerators(self._policy.policy, seed=policy_seed):
+                self._group_rollout.warm_up()
+            self._generators = OwnGenerators(self._policy.policy, seed=policy_seed)  # it may have made some just now
+        self._generators.reseed(policy_seed)
+        self._policy.restore_buffers(self._buffers, self._device)
+        with self._generators:
+            return self._group_rollout.collect(random=random)
+
+    def _make_actor(self) -> Actor:
+        counts_steps = self._options.max_frames_per_traj is not None
+        return Actor(self._env, self._policy.policy, device=self._device, counts_steps=counts_steps)
+
+    def call(self, pickled: bytes) -> bytes:
+        """Call a method of each env, given as a pickled `(name, args, kwargs)`, and pickle the list of results."""
+        name, args, kwargs = pickle.loads(pickled)
+        self._reset_by_call |= name in ("reset", "step", "rollout")
+        return dump_result(self._env.call(name, *args, **kwargs))
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,43 @@
+import contextlib
+
+import pytest
+
+from distcollect import LaunchError
+from distcollect.launch.srun import SrunLauncher
+from tests.helpers import until
+
+
+@pytest.fixture(autouse=True)
+def _allocation(fake_slurm, monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a,b,c", "SLURMD_NODENAME": "a"}.items():
+        monkeypatch.setenv(name, value)
+    fake_slurm.prints("scontrol", "a\nb\nc")
+
+
+@pytest.mark.parametrize(("avoid", "hosts"), [("", "bca"), ("bz", "cac"), ("cab", "ccc")])
+def test_steps_keep_off_hosts_but_never_the_last(tmp_path, avoid, hosts):
+    with contextlib.closing(SrunLauncher(tmp_path)) as launcher:
+        jobs = launcher.start(None, [0, 1, 2], 0, avoid=list(avoid))
+        assert "".join(status.host for status in launcher.poll(jobs).values()) == hosts
+
+
+def test_a_step_gets_no_token_and_nothing_that_would_narrow_it(fake_slurm, tmp_path, monkeypatch):
+    names = "SLURM_JWT SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_EXACT SLURM_EXPORT_ENV"
+    for name in [*names.split(), "SLURM_CONF"]:
+        monkeypatch.setenv(name, "1")
+    fake_slurm.runs("srun", "/usr/bin/env")
+    with contextlib.closing(SrunLauncher(tmp_path)) as launcher:
+        [job] = launcher.start(None, [0], 0)
+        until(lambda: launcher.poll([job])[job.id].reason)
+    assert [line for line in job.log.read_text().splitlines() if line.startswith(("SLURM_", "SRUN_"))] == [
+        "SLURM_CONF=1"
+    ]
+    [call] = fake_slurm.calls("srun")
+    assert "--overlap" in call and not any(word.startswith(("--exact", "--cpus-per", "--gres")) for word in call)
+
+
+def test_an_allocation_on_another_cluster_is_refused(fake_slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTER_NAME", "there")
+    fake_slurm.prints("scontrol", "ClusterName = here")
+    with pytest.raises(LaunchError, match="another cluster, there"):
+        SrunLauncher(tmp_path)

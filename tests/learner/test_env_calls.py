@@ -1,0 +1,62 @@
+"""`configure_env`, and the warning for envs whose own state cannot last."""
+
+import io
+import os
+import signal
+
+import gymnasium
+import pytest
+import torch
+
+import distcollect as dc
+from tests.episode_fakes import Dice
+from tests.helpers import collector, sampled, until, values
+
+
+def bonuses(batch):
+    return {reward // 100 * 100 for reward in values(batch, "next", "reward")}
+
+
+@pytest.mark.parametrize("kind", sampled(["dist-async", "rpc-async"], quick=["dist-async"]))
+def test_a_configuration_reaches_replacements_added_nodes_and_a_resume(kind):
+    with collector(kind, Dice, frames=6) as running:
+        assert running.configure_env("set_bonus", 100) == [100, 100]
+        os.kill(running.stats()["nodes"][1]["pid"], signal.SIGKILL)
+        until(lambda: running.stats()["restarts"])  # before the replacement has joined
+        running.configure_env("set_bonus", bonus=200)
+        with pytest.raises(dc.WorkerError, match=r"configure_env\('set_bonus'\) raised"):
+            running.configure_env("set_bonus", "much")
+        running.add_nodes(1)
+        seen = set()
+        while len(seen) < 3:
+            batch = next(running)
+            assert bonuses(batch) == {200}
+            seen.update(values(batch, "collector", "worker_id"))
+        torch.save(running.state_dict(), file := io.BytesIO())
+    for other_kind in ("in-process", kind):
+        with collector(other_kind, Dice, frames=6) as running:
+            running.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+            assert bonuses(next(running)) == {200}
+
+
+def test_a_saved_configuration_that_the_env_refuses_is_an_error():
+    with collector("in-process", Dice, frames=6) as running:
+        running.configure_env("set_bonus", 100)
+        state = running.state_dict()
+    with (
+        collector("dist-sync", lambda: gymnasium.make("CartPole-v1"), frames=6) as running,
+        pytest.raises(dc.WorkerError, match=r"configure_env\('set_bonus'\), repeated for a new env"),
+    ):
+        running.load_state_dict(state)
+        next(running)
+
+
+@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+def test_normalising_wrappers_draw_one_warning(kind, caplog, recwarn):
+    def normalised():
+        return gymnasium.wrappers.NormalizeReward(gymnasium.wrappers.NormalizeObservation(Dice()))
+
+    with collector(kind, lambda: dc.SerialEnv(2, normalised), frames=4) as running:
+        next(running)
+    said = caplog.text + "".join(str(warning.message) for warning in recwarn)
+    assert said.count("RunningNorm and RewardScaler") == 1
