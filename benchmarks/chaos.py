@@ -1,115 +1,153 @@
-"""Seeded kills, stops and network cuts on the test cluster, with every delivered step audited. Needs root."""
+"""Overlapping faults on the test cluster's hosts, with every delivered step audited. Needs root."""
 
 import argparse
 import collections
-import contextlib
-import faulthandler
-import gc
+import itertools
+import math
+import multiprocessing
 import os
-import pickle
 import random
 import signal
+import statistics
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
-from tensordict import TensorDict
 
-import distcollect as dc
-from tests.cluster.lab import SCRIPT, enter_lab
-from tests.fakes import Const, Stamped
-from tests.oracle import Ledger
+from benchmarks.chaos_faults import KINDS, Observer, Striker
+from benchmarks.chaos_learner import FAULTS_ARE_ON, HURRY, Setting, learn
+from tests.cluster.lab import enter_lab
 
-HEARTBEAT_TIMEOUT = 3
-FAULTS = ["kill worker", "kill node", "stop worker", "stop node", "cut"]
-
-
-class Run:
-    def __init__(self, collector, policy):
-        self.collector, self.policy = collector, policy
-        self.frames, self.record = 0, tempfile.TemporaryFile()  # noqa: SIM115 - on disk, not to pass for a leak
-        self.stalls = collections.defaultdict(float)
-
-    def train_until(self, condition, fault):
-        while not condition():
-            faulthandler.dump_traceback_later(120, exit=True)  # a hang
-            began = time.perf_counter()
-            batch = next(self.collector)
-            self.stalls[fault] = max(self.stalls[fault], time.perf_counter() - began)
-            self.frames += batch.numel()
-            pickle.dump(batch.to_dict(), self.record)
-            assert (batch["action"][..., 0] == batch["collector", "policy_version"]).all()
-            self.policy.weight.data += 1
-            self.collector.update_policy_weights_()
-
-    def restarts(self):
-        return self.collector.stats()["restarts"]
-
-    def whole(self):
-        return len(self.collector.call_env("pid")) == 6
-
-    def strike(self, fault, rng):
-        before, victim = self.restarts(), rng.randrange(6)
-        node, worker = self.collector.stats()["nodes"][victim // 2], self.collector.call_env("pid")[victim]
-        with contextlib.ExitStack() as mend:
-            if fault == "cut":
-                subprocess.run([SCRIPT, "cut", node["host"]], check=True)
-                mend.callback(subprocess.run, [SCRIPT, "heal", node["host"]], check=True)
-            else:
-                os.kill(
-                    worker if "worker" in fault else node["pid"], signal.SIGKILL if "kill" in fault else signal.SIGSTOP
-                )
-            self.train_until(lambda: self.restarts() > before, fault)
-        self.train_until(self.whole, fault)
-
-    def audit(self):
-        """The number of different steps, once each has been checked."""
-        ledger = Ledger()
-        self.record.seek(0)
-        while ledger.frames < self.frames:
-            ledger.add(TensorDict(pickle.load(self.record), [3, 2, 2]))
-        return len(ledger.stamps)
-
-    def usage(self):
-        gc.collect()
-        me = psutil.Process()
-        return {"threads": me.num_threads(), "files": me.num_fds(), "MB": round(me.memory_info().rss / 1e6, 1)}
+HANG_SECONDS = 240
+#: gloo waits 150 s for a node that died just as they were connecting, and keeps its threads for that long.
+LINGER_SECONDS = 160
+#: The allocator's own swings, which a run's second half may add to the learner's memory.
+MEMORY_SLACK_MB = 10
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rpc", action="store_true")
-    args = parser.parse_args()
-    rng, policy = random.Random(args.seed), Const()
-    with (dc.RPCDataCollector if args.rpc else dc.DistributedDataCollector)(
-        [lambda: Stamped(delay=0.05)] * 3,
-        policy,
-        frames_per_batch=12,
-        sync=True,
-        num_workers_per_collector=2,
-        heartbeat_timeout=HEARTBEAT_TIMEOUT,
-        slurm_kwargs={"cpus_per_task": 8},  # a host each, so that a cut leaves two
-        seed=args.seed,
-    ) as collector:
-        run = Run(collector, policy)
-        run.train_until(lambda: run.frames >= 120, "start")
-        usages = [run.usage()]
-        for number in range(1, args.faults + 1):
-            run.strike(rng.choice(FAULTS), rng)
-            if number % 10 == 0:
-                usages.append(run.usage())
-                print(f"after {number} faults and {run.frames} frames: {usages[-1]}", flush=True)
-    faulthandler.cancel_dump_traceback_later()
-    assert run.audit() == run.frames == collector.stats()["frames"]
-    print(f"before the first fault: {usages[0]}")
-    print(f"{run.restarts()} restarts, {run.frames} frames, none repeated; heartbeat_timeout={HEARTBEAT_TIMEOUT}")
-    print("longest stall: " + ", ".join(f"{fault} {run.stalls[fault]:.2f} s" for fault in FAULTS))
-    assert all(usages[-1][name] <= usages[0][name] for name in ("threads", "files")), "a leak"
+class Trial:
+    """One run, from its start to its audit."""
+
+    def __init__(self, setting):
+        self.setting, self.rng, self.observer = setting, random.Random(setting.seed), Observer()
+        self.learner = multiprocessing.get_context("fork").Process(target=learn, args=(setting,))
+        # The mean gap between two faults, and the span of a node's life at which those on its start-up are aimed.
+        self.pace = 2 if setting.on_slurm else 0.1
+        self.striker = Striker(learner=self.learner, observer=self.observer, rng=self.rng, start_up_seconds=self.pace)
+
+    def run(self, faults):
+        """Deal `faults` faults that overlap. Returns what has grown in the learner."""
+        self.learner.start()
+        try:
+            self.striker.deal("during start-up")
+            first = self.usage_at_rest()
+            self.deal_until(faults // 2)
+            middle = self.usage_at_rest()
+            self.deal_until(faults)
+            last = self.usage_at_rest(expected=first)
+            HURRY.touch()
+            while len(self.observer.waits) < self.setting.batches:
+                self.wait_for_batches(1)
+            self.wait_for("the audit", lambda: self.observer.frames)
+            self.wait_for("the learner's exit", lambda: not self.learner.is_alive())
+            assert self.learner.exitcode == 0, f"the learner's exit code is {self.learner.exitcode}"
+        finally:
+            self.striker.wait_for_faults_to_end()
+            self.learner.kill()
+        print(f"  {self.observer.frames} frames, none repeated or missing, through {self.observer.restarts} restarts")
+        print("  " + "; ".join(f"{name} {first[name]}, {middle[name]}, {last[name]}" for name in first), flush=True)
+        grown = [name for name in ("threads", "descriptors") if last[name] > first[name]]
+        return grown + ["memory"] * (last["MB"] > middle["MB"] + MEMORY_SLACK_MB)
+
+    def overlapping(self):
+        return sum(fault.overlaps for fault in self.striker.faults)
+
+    def deal_until(self, count):
+        FAULTS_ARE_ON.touch()
+        while self.overlapping() < count:
+            burst_ends_at = min(count, self.overlapping() + self.rng.randint(5, 15))
+            while self.overlapping() < burst_ends_at:
+                assert self.learner.is_alive(), "the learner has ended"
+                self.striker.deal()
+                time.sleep(self.rng.expovariate(1 / self.pace))
+            # A fault could end a hang by chance, so the run has to get out of each burst by itself.
+            self.wait_for_batches(3)
+        FAULTS_ARE_ON.unlink()
+
+    def wait_for_batches(self, count):
+        self.observer.update()
+        goal = min(len(self.observer.waits) + count, self.setting.batches)
+        self.wait_for("a batch", lambda: len(self.observer.waits) >= goal)
+
+    def wait_for(self, what, condition):
+        deadline = time.monotonic() + HANG_SECONDS
+        while True:
+            is_alive = self.learner.is_alive()
+            self.observer.update()
+            if condition():
+                return
+            assert is_alive, "the learner has ended"
+            if time.monotonic() > deadline:
+                os.kill(self.learner.pid, signal.SIGQUIT)
+                time.sleep(1)
+                raise AssertionError(f"the run hangs: waited {HANG_SECONDS} s for {what}")
+            time.sleep(0.02)
+
+    def usage_at_rest(self, expected=None):
+        """The learner's usage once every worker delivers again, and the links of lost nodes have had time to close."""
+        self.striker.wait_for_faults_to_end()
+        deadline = time.monotonic() + LINGER_SECONDS
+        while True:
+            now = time.monotonic()
+            self.wait_for("every worker", lambda now=now: self.observer.all_delivered_since(now + 2))
+            learner = psutil.Process(self.learner.pid)
+            usage = {"threads": learner.num_threads(), "descriptors": learner.num_fds()}
+            if expected is None or now > deadline or all(usage[name] <= expected[name] for name in usage):
+                return usage | {"MB": round(learner.memory_info().rss / 1e6)}
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--faults", type=int, default=1000, help="how many must overlap an earlier one, over all the runs")
+    add("--seed", type=int, default=0, help="for the choice of faults; their timing cannot be repeated")
+    add("--links", nargs="+", choices=["gloo", "rpc"], default=["gloo", "rpc"], help="the data links to try")
+    add("--rpc", dest="links", action="store_const", const=["rpc"], help="short for --links rpc")
+    add("--modes", nargs="+", choices=["sync", "async"], default=["sync", "async"], help="each link runs in each")
+    add("--slurm", action="store_true", help="make each node a SLURM job, which takes far longer to replace")
+    return parser.parse_args()
+
+
+def main(args):
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"logs: {folder}")
+    # At this rate a push to one node is in flight for 40 ms.
+    throttle = ["tbf", "rate", "400mbit", "burst", "256kb", "latency", "200ms"]
+    subprocess.run(["tc", "qdisc", "replace", "dev", "eth0", "root", *throttle], check=True)
+    runs = list(itertools.product(args.links, args.modes))
+    share = math.ceil(args.faults / len(runs))
+    stalls, overlapping, leaks = collections.defaultdict(list), 0, []
+    for number, (link, mode) in enumerate(runs):
+        print(f"{link}, {mode}:", flush=True)
+        (folder / f"{link}-{mode}").mkdir()
+        os.chdir(folder / f"{link}-{mode}")
+        batches = 500 + (5 if args.slurm else 3) * share
+        seed = args.seed * len(runs) + number
+        trial = Trial(Setting(link=link, sync=mode == "sync", on_slurm=args.slurm, batches=batches, seed=seed))
+        leaks += [f"{name} ({link}, {mode})" for name in trial.run(share)]
+        print(f"  {len(trial.striker.faults)} faults, of which {trial.overlapping()} overlapped", flush=True)
+        overlapping += trial.overlapping()
+        for fault in trial.striker.faults[1:]:  # the wait after the first is the run's start-up
+            stalls[fault.kind].append(trial.observer.stall_after(fault.time))
+    print(f"{overlapping} faults overlapped an earlier one.\n{'':20} count  median stall  longest stall")
+    for kind in filter(stalls.get, KINDS):
+        print(f"{kind:20} {len(stalls[kind]):5} {statistics.median(stalls[kind]):11.1f} s {max(stalls[kind]):12.1f} s")
+    assert not leaks, f"the learner has grown: {', '.join(leaks)}"
 
 
 if __name__ == "__main__":
+    arguments = parse()
     enter_lab("benchmarks.chaos")
-    main()
+    main(arguments)

@@ -1,4 +1,4 @@
-"""Everything but plain throughput: python -m benchmarks.costs [NAME ...], on an otherwise idle machine."""
+"""Everything but throughput and scale: python -m benchmarks.costs [NAME ...], on an otherwise idle machine."""
 
 import contextlib
 import statistics
@@ -15,7 +15,7 @@ import torch
 import distcollect as dc
 from benchmarks.measure import batches, rate, ratios, settle, spread
 from benchmarks.workloads import WORKLOADS
-from distcollect import forkserver
+from distcollect.util import forkserver
 
 ROUNDS = 5
 
@@ -94,6 +94,7 @@ def learner():
     small = replace(WORKLOADS["cartpole"], steps=100)
     for name, workload, unit, count in (
         ("raw Pong frame", WORKLOADS["pong"], 400, 30),
+        ("raw Pong frame without its next copy", WORKLOADS["pong-once"], 400, 30),
         ("small fragment", small, 1, 1000),
     ):
         with workload.collector() as collector:
@@ -130,17 +131,6 @@ def weights():
     )
     for name, column in zip(("learner", "slow node"), zip(*memory, strict=True), strict=True):
         print(f"{name}: at most {max(column[:30]):.0f} MB in pushes 1-30, and {max(column[30:]):.0f} MB in 31-60")
-
-
-def scale():
-    """Rate for each worker, with envs that sleep 10 ms a step and 50 steps a fragment, against 2 nodes."""
-    each = {}
-    for nodes, workers in ((2, 1), (8, 1), (32, 1), (4, 16)):
-        with local(
-            lambda: Synthetic(0.01), nodes, frames_per_batch=50 * workers, num_workers_per_collector=workers
-        ) as c:
-            each[nodes, workers] = rate(batches(c), 10, backlog=2 * nodes) / nodes / workers
-        print(f"{nodes} nodes of {workers}: {each[nodes, workers] / each[2, 1]:.2f} of linear")
 
 
 def memory():
@@ -184,7 +174,7 @@ def startup():
 
 
 if __name__ == "__main__":
-    ALL = {each.__name__: each for each in (overlap, wire, noise, learner, weights, scale, memory, startup)}
+    ALL = {each.__name__: each for each in (overlap, wire, noise, learner, weights, memory, startup)}
     with contextlib.closing(forkserver.Lease()):
         for chosen in sys.argv[1:] or ALL:
             print(f"\n{chosen}: {ALL[chosen].__doc__}", flush=True)

@@ -12,22 +12,31 @@ import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDict
+from tensordict.nn import InteractionType, set_interaction_type
 
 import distcollect as dc
 from benchmarks.measure import batches, rate
 from benchmarks.workloads import NODES
-from distcollect import forkserver
+from distcollect.util import forkserver
 
 
-def _actions(workload, space, count):
+def choose_actions(workload, space, count):
     """A function from a batch of observations to actions. Random ones are drawn beforehand, at no cost."""
     policy, discrete = workload.policy(), hasattr(space, "n")
     if policy is None:
         drawn = itertools.cycle(np.random.randint(space.n, size=(10_000, count)))
         return lambda observations: next(drawn)
 
+    if workload.compiled:
+
+        def sample(observations):
+            return policy(TensorDict({"observation": torch.from_numpy(observations)}, [count]))["action"].numpy()
+
+        return sample
+    network = policy.module
+
     def act(observations):
-        output = policy(TensorDict({"observation": torch.from_numpy(observations)}, [count]))["action"].numpy()
+        output = network(torch.from_numpy(observations)).numpy()
         return output.argmax(-1) if discrete else output
 
     return act
@@ -35,7 +44,7 @@ def _actions(workload, space, count):
 
 def _vector_loop(workload, env, space, count):
     """Dummy steps after an episode's end make no frame, and are not counted."""
-    act, observations = _actions(workload, space, count), env.reset()[0]
+    act, observations = choose_actions(workload, space, count), env.reset()[0]
 
     def advance():
         nonlocal observations
@@ -48,13 +57,37 @@ def _vector_loop(workload, env, space, count):
     return advance
 
 
-def _bare_loop(workload):
+def _agents_loop(workload):
+    """A frame is a step of one env, for all its agents."""
+    envs, policy = [workload.plain_env() for _ in range(workload.envs)], workload.policy()
+    agents, observations = envs[0].possible_agents, [env.reset()[0] for env in envs]
+    drawn = itertools.cycle(np.random.randint(envs[0].action_space(agents[0]).n, size=(1000, len(envs), len(agents))))
+
+    def act():
+        if policy is None:
+            return next(drawn)
+        stacked = np.array([[each[agent] for agent in agents] for each in observations])
+        return policy.module(torch.from_numpy(stacked)).argmax(-1)
+
+    def advance():
+        for _ in range(8):
+            for i, (env, actions) in enumerate(zip(envs, act().tolist(), strict=True)):
+                seen = env.step(dict(zip(agents, actions, strict=True)))[0]
+                observations[i] = seen if env.agents else env.reset()[0]
+        return 8 * len(envs)
+
+    return advance
+
+
+def bare_loop(workload):
+    if workload.agents:
+        return _agents_loop(workload)
     if workload.envpool:
         pool = workload.pool()
         return _vector_loop(workload, pool, pool.action_space, workload.envs)
     envs = [workload.plain_env() for _ in range(workload.envs)]
     observations = np.stack([env.reset()[0] for env in envs])
-    if workload.mlp is None:
+    if workload.envs == 1:
         [env], drawn = envs, np.random.randint(envs[0].action_space.n, size=workload.steps).tolist()
 
         def advance():
@@ -65,7 +98,7 @@ def _bare_loop(workload):
             return len(drawn)
 
         return advance
-    act = _actions(workload, envs[0].action_space, len(envs))
+    act = choose_actions(workload, envs[0].action_space, len(envs))
 
     def advance():
         for _ in range(32):
@@ -81,10 +114,10 @@ def _bare_loop(workload):
 def serve_bare_loop(fd, workload, cpu):
     os.sched_setaffinity(0, {cpu})  # left alone, the two sometimes share one CPU for a second or more
     torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    advance, pipe = _bare_loop(workload), Connection(fd)
-    while True:
-        pipe.send(rate(advance, pipe.recv(), backlog=1))
+    advance, pipe = bare_loop(workload), Connection(fd)
+    with torch.inference_mode(), set_interaction_type(InteractionType.RANDOM):
+        while True:
+            pipe.send(rate(advance, pipe.recv(), backlog=1))
 
 
 @contextlib.contextmanager
@@ -123,13 +156,17 @@ def vector_env(workload, cls):
 
 
 def _torchrl_env(workload):
-    from torchrl.envs import GymWrapper, MultiThreadedEnv, set_gym_backend
+    from torchrl.envs import GymWrapper, MultiThreadedEnv, PettingZooWrapper, SerialEnv, set_gym_backend
 
+    if workload.agents:
+        if workload.envs == 1:
+            return PettingZooWrapper(workload.plain_env())
+        return SerialEnv(workload.envs, lambda: PettingZooWrapper(workload.plain_env()))
     if workload.envpool:
         # It pins legacy gym to read EnvPool's spaces, which are gymnasium's, and so fails unless we redirect it.
         with mock.patch("torchrl.envs.libs.gym.set_gym_backend", lambda _: set_gym_backend("gymnasium")):
             return MultiThreadedEnv(workload.envs, workload.env_id, create_env_kwargs={"num_threads": 1})
-    options = {"categorical_action_encoding": workload.mlp is None}
+    options = {"categorical_action_encoding": workload.envs == 1}
     if workload.envs == 1:
         return GymWrapper(workload.plain_env(), **options)
     # Its fastest batched env. It needs this mode to see final observations.
@@ -142,23 +179,41 @@ class _Argmax(torch.nn.Module):
         return scores.argmax(-1)
 
 
+def _torchrl_distributed(factories, policy, **options):
+    """At its fastest here. In async its learner polls without a pause, and left alone each node takes all the cores."""
+    from torchrl.collectors.distributed import DistributedCollector
+
+    if policy is None:
+        options["weight_sync_schemes"] = {}  # its default scheme fails without a policy
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        return DistributedCollector(factories, policy, launcher="mp", sync=True, **options)
+
+
 @contextlib.contextmanager
 def torchrl(workload, name):
     from tensordict.nn import TensorDictModule
     from torchrl import collectors
 
     policy = workload.policy()
-    if policy and workload.envpool:
+    if policy and (workload.envpool or workload.agents):
         policy = TensorDictModule(policy.module.append(_Argmax()), policy.in_keys, policy.out_keys)
-    collector = getattr(collectors, name)(
+    is_async = name == "MultiAsyncCollector"
+    make = _torchrl_distributed if name == "DistributedCollector" else getattr(collectors, name)
+    collector = make(
         [functools.partial(_torchrl_env, workload)] * NODES,
         policy,
-        frames_per_batch=workload.frames * (1 if "Async" in name else NODES),
+        frames_per_batch=workload.frames * (1 if is_async else NODES),
         total_frames=workload.frames * NODES * 10**6,
     )
+    next_batch = batches(collector)
+
+    def advance():
+        if workload.compiled:
+            collector.update_policy_weights_()
+        return next_batch()
+
     try:
-        advance = batches(collector)
-        yield lambda seconds: rate(advance, seconds, backlog=2 if "Async" in name else 0)
+        yield lambda seconds: rate(advance, seconds, backlog=2 if is_async else 0)
     finally:
         collector.shutdown()
 
@@ -173,7 +228,8 @@ def subjects(workload, peers):
     }
     if peers:
         found |= {f"TorchRL: {name}": torchrl(workload, name) for name in ("MultiAsyncCollector", "MultiSyncCollector")}
-    if peers and not workload.envpool:
+        found["TorchRL distributed"] = torchrl(workload, "DistributedCollector")
+    if peers and not (workload.envpool or workload.agents):
         classes = gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv
         found |= {f"gymnasium: {cls.__name__}": vector_env(workload, cls) for cls in classes}
     return found

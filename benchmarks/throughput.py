@@ -14,13 +14,14 @@ from matplotlib.figure import Figure
 from benchmarks.measure import ratios, settle, spread
 from benchmarks.subjects import subjects
 from benchmarks.workloads import WORKLOADS
-from distcollect import forkserver
+from distcollect.util import forkserver
 
 COLUMNS = {
     "async / bare": ("async", "bare loop"),
     "sync / async": ("sync", "async"),
     "RPC / async": ("RPC", "async"),
     "async / TorchRL": ("async", "TorchRL"),
+    "async / TorchRL distributed": ("async", "TorchRL distributed"),
     "async / gymnasium": ("async", "gymnasium"),
 }
 
