@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distcollect.cli.status_reader import Reading
-from distcollect.learner.status import Sample
+from distcollect.learner.status import INTERVAL_SECONDS, Sample
 from distcollect.util.text import printable
 
 if TYPE_CHECKING:
@@ -71,14 +71,30 @@ def draw(reading: Reading) -> Figure:
 
 
 def _rate_corners(history: list[Sample]) -> list[tuple[float, float]]:
-    """Times, each with the rate since the one before. Samples without a batch are skipped: batches may be slow."""
+    """Times, each with the rate since the one before."""
     corners: list[tuple[float, float]] = []
+    frames, seconds = 0, 0.0
+    for sample in _ends_of_steps(history):
+        rate = (sample.frames - frames) / (sample.collecting_seconds - seconds)
+        if not corners:
+            corners.append((sample.time - sample.collecting_seconds, rate))
+        corners.append((sample.time, rate))
+        frames, seconds = sample.frames, sample.collecting_seconds
+    return corners
+
+
+def _ends_of_steps(history: list[Sample]) -> list[Sample]:
+    """The samples on which a step of the rate's curve ends.
+
+    Samples without a batch are skipped, since batches may be slow. A sample whose batches all came just after the
+    one before it joins that one's step, since the rate of such a moment would be drawn as a wide spike.
+    """
+    ends: list[Sample] = []
     frames, seconds = 0, 0.0
     for sample in history:
         if sample.frames > frames and sample.collecting_seconds > seconds:
-            rate = (sample.frames - frames) / (sample.collecting_seconds - seconds)
-            if not corners:
-                corners.append((sample.time - sample.collecting_seconds, rate))
-            corners.append((sample.time, rate))
+            if ends and sample.collecting_seconds - seconds < INTERVAL_SECONDS / 2:
+                ends.pop()
+            ends.append(sample)
             frames, seconds = sample.frames, sample.collecting_seconds
-    return corners
+    return ends

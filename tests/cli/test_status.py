@@ -242,6 +242,23 @@ def test_the_plot_of_a_week():
     assert [line[0][0] for line in rate.collections[0].get_segments()] == [3]
 
 
+@pytest.mark.parametrize(
+    ("totals", "rates"),
+    [
+        pytest.param([(300, 3), (600, 6), (625, 6.01)], [100, 100, 325 / 3.01], id="at the end of the run"),
+        pytest.param([(300, 3), (350, 3.5), (400, 3.51), (700, 6.51)], [400 / 3.51] * 2 + [100], id="in the middle"),
+    ],
+)
+def test_a_burst_of_batches_just_after_a_sample_is_no_spike_in_the_plot(totals, rates):
+    history = [
+        Sample(time=3 * number, frames=frames, collecting_seconds=seconds, policy_lag=0, mean_return=None, faults=0)
+        for number, (frames, seconds) in enumerate(totals, start=1)
+    ]
+    write_run(state="finished", started_at=0, written_at=history[-1].time, history=history)
+    rate = status_plot.draw(read()).axes[0]
+    assert list(rate.lines[0].get_ydata()) == pytest.approx(rates)
+
+
 def test_a_plot_without_matplotlib_names_the_install_command(capsys, monkeypatch):
     write_run()
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
