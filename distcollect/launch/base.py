@@ -111,7 +111,7 @@ class Launcher:
 
 
 def node_command(run_dir: Path, node: int, incarnation: int) -> list[str]:
-    """The program of a node under SLURM. In a job array, each task adds its index to `node`."""
+    """The program that a node's job runs. In a SLURM job array, each task adds its index to `node`."""
     return python_command("distcollect.supervise.node:main", str(run_dir), str(node), str(incarnation))
 
 
