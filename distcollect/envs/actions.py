@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from distcollect.data.arrays import OBJECT, Arrays, Key, conform, format_key, numpy_dtype, own_copy, to_tensor
-from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec, group_dims, leaf_specs
+from distcollect.data.spec_trees import group_dims, leaf_specs
+from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec
 
 
 class ActionDecoder:

@@ -14,7 +14,8 @@ from distcollect.data.arrays import OBJECT, Arrays, Key, as_key, flatten, format
 from distcollect.data.group import Start
 from distcollect.data.keys import FLAGS, NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED, PRESENT, RESET, REWARD
 from distcollect.data.schema import Field, Role, Schema
-from distcollect.data.specs import TensorSpec, group_dims, leaf_specs, observation_specs
+from distcollect.data.spec_trees import group_dims, leaf_specs, observation_specs
+from distcollect.data.specs import TensorSpec
 from distcollect.envs.actions import ActionDecoder
 from distcollect.envs.base import EnvBase
 from distcollect.envs.errors import OUR_CODE

@@ -13,6 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from distcollect.data.arrays import Arrays, Key, Shape, blank, flatten, from_rows, group_shapes, leaves, nest, own_copy
 from distcollect.data.keys import FLAGS, RESET, REWARD
+from distcollect.data.spec_trees import spec_groups
 from distcollect.data.specs import (
     CompositeSpec,
     Device,
@@ -20,7 +21,6 @@ from distcollect.data.specs import (
     ShapeLike,
     TensorSpec,
     UnboundedContinuousTensorSpec,
-    spec_groups,
     to_size,
 )
 from distcollect.envs.calls import invoke

@@ -13,15 +13,8 @@ import torch
 from distcollect.data.arrays import Key
 from distcollect.data.group import Start
 from distcollect.data.schema import Schema
-from distcollect.data.specs import (
-    Device,
-    TensorSpec,
-    composite_of,
-    leaf_specs,
-    observation_specs,
-    spec_groups,
-    stack_specs,
-)
+from distcollect.data.spec_trees import composite_of, leaf_specs, observation_specs, spec_groups, stack_specs
+from distcollect.data.specs import Device, TensorSpec
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.creator import EnvCreator, one_each
 from distcollect.util import checks

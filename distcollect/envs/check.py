@@ -11,7 +11,8 @@ from tensordict import TensorDictBase
 
 from distcollect.data.arrays import Key, as_key, format_key, leaves
 from distcollect.data.keys import DONE
-from distcollect.data.specs import TensorSpec, leaf_specs, observation_specs
+from distcollect.data.spec_trees import leaf_specs, observation_specs
+from distcollect.data.specs import TensorSpec
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.base import EnvBase
 from distcollect.envs.batch import Factory, as_factory

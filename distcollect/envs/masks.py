@@ -17,7 +17,8 @@ from tensordict import TensorDictBase
 
 from distcollect.data.arrays import Arrays, Key, Shape, format_key, leaves, to_rows, to_tensor
 from distcollect.data.keys import ACTION_MASK, DONE, PRESENT
-from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec, leaf_specs
+from distcollect.data.spec_trees import leaf_specs
+from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec
 from distcollect.envs.actions import ActionDecoder
 from distcollect.envs.foreign_specs import our_spec
 

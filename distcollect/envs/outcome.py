@@ -16,7 +16,7 @@ from tensordict import TensorDictBase
 from distcollect.data.arrays import Arrays, Key, Shape, conform, format_key, leaves
 from distcollect.data.keys import DONE, FLAGS, REWARD, TERMINATED, TRUNCATED
 from distcollect.data.schema import Role
-from distcollect.data.specs import leaf_specs
+from distcollect.data.spec_trees import leaf_specs
 from distcollect.envs.tape import reward_shape
 
 _ROLES = {REWARD: Role.REWARD, **dict.fromkeys(FLAGS, Role.FLAG)}

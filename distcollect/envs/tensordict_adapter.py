@@ -25,15 +25,8 @@ from distcollect.data.arrays import (
 )
 from distcollect.data.group import Start
 from distcollect.data.keys import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED
-from distcollect.data.specs import (
-    CompositeSpec,
-    OneHotDiscreteTensorSpec,
-    TensorSpec,
-    bare_action_spec,
-    leaf_specs,
-    observation_specs,
-    spec_groups,
-)
+from distcollect.data.spec_trees import bare_action_spec, leaf_specs, observation_specs, spec_groups
+from distcollect.data.specs import CompositeSpec, OneHotDiscreteTensorSpec, TensorSpec
 from distcollect.envs.array_env import ArrayEnv, refusal
 from distcollect.envs.calls import invoke
 from distcollect.envs.errors import ENV_CODE

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from tensordict import TensorDictBase
 
 from distcollect.data.arrays import Arrays, Key, as_key, format_key, is_leaf, leaves, to_rows
-from distcollect.data.specs import TensorSpec, bare_action_spec
+from distcollect.data.spec_trees import bare_action_spec
+from distcollect.data.specs import TensorSpec
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.masks import set_random_actions
 

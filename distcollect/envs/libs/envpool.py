@@ -10,7 +10,7 @@ import numpy as np
 
 from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
-from distcollect.data.specs import batched
+from distcollect.data.spec_trees import batched
 from distcollect.envs.actions import select
 from distcollect.envs.array_env import refusal
 from distcollect.envs.errors import ENV_CODE

@@ -11,7 +11,8 @@ import torch
 
 from distcollect.data.arrays import Key, torch_dtype
 from distcollect.data.group import Start
-from distcollect.data.specs import CompositeSpec, Device, ShapeLike, UnboundedContinuousTensorSpec, batched
+from distcollect.data.spec_trees import batched
+from distcollect.data.specs import CompositeSpec, Device, ShapeLike, UnboundedContinuousTensorSpec
 from distcollect.envs.array_env import refusal
 from distcollect.envs.errors import ENV_CODE
 from distcollect.envs.libs.base import LibraryEnv, import_extra

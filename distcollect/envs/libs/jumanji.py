@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distcollect.data.arrays import torch_dtype
+from distcollect.data.spec_trees import batched
 from distcollect.data.specs import (
     BoundedTensorSpec,
     Device,
@@ -16,7 +17,6 @@ from distcollect.data.specs import (
     OneHotDiscreteTensorSpec,
     ShapeLike,
     TensorSpec,
-    batched,
 )
 from distcollect.envs.libs.base import import_extra
 from distcollect.envs.libs.jax_env import JaxEnv, entries

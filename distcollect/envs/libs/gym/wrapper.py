@@ -11,7 +11,8 @@ import torch
 from distcollect.data.arrays import as_array, conform
 from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD, REWARD
-from distcollect.data.specs import BoundedTensorSpec, Device, batched
+from distcollect.data.spec_trees import batched
+from distcollect.data.specs import BoundedTensorSpec, Device
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.calls import invoke, own_arguments
 from distcollect.envs.errors import ENV_CODE, blame_env

@@ -13,14 +13,13 @@ import torch
 
 from distcollect.data.arrays import Key, conform, format_key, numpy_dtype
 from distcollect.data.schema import Field, Role
+from distcollect.data.spec_trees import leaf_specs, stack_specs
 from distcollect.data.specs import (
     BinaryDiscreteTensorSpec,
     BoundedTensorSpec,
     CompositeSpec,
     DiscreteTensorSpec,
     TensorSpec,
-    leaf_specs,
-    stack_specs,
 )
 from distcollect.envs.array_env import RESERVED
 from distcollect.envs.libs.gym import spaces
