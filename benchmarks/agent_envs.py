@@ -1,6 +1,6 @@
 """Checks every env of mpe2 and of three PettingZoo families, and some of VMAS and Jumanji, against the env itself.
 
-It needs the `agent_envs` extra. The tests run a few of these checks, on envs that install quickly.
+It needs the `agent-envs` extra. The tests run a few of these checks, on envs that install quickly.
 """
 
 import argparse

@@ -95,7 +95,7 @@ def test_reading_a_parallel_envs_spec_leaves_no_process():
         ("envpool", "envpool", lambda: dc.MultiThreadedEnv(1, "CartPole-v1")),
         ("jax", "brax", lambda: dc.BraxEnv("fast")),
         ("jax", "jumanji", lambda: dc.JumanjiEnv("Snake-v1")),
-        ("dm_control.suite", "dm_control", lambda: dc.DMControlEnv("cartpole", "balance")),
+        ("dm_control.suite", "dm-control", lambda: dc.DMControlEnv("cartpole", "balance")),
     ],
 )
 def test_a_missing_extra_gives_the_install_command(module, extra, make, monkeypatch):

@@ -77,6 +77,9 @@ CORRECTED = {
     "tests/envs/test_libraries.py::test_jumanji": (
         "random actions end games of Snake within a few steps, by illegal moves; they now keep to the action mask"
     ),
+    "tests/envs/test_check.py::test_a_missing_extra_gives_the_install_command[dm_control.suite-dm_control-<lambda>]": (
+        "the error names the extra `dm_control`, for which pip 23.2 installs nothing; it now names `dm-control`"
+    ),
     "tests/cluster/test_launchers.py::test_a_node_is_replaced_before_its_time_limit": (
         "a node is replaced only after SLURM's warning, while training stalls; its successor now takes over before it"
     ),

@@ -15,7 +15,7 @@ from distcollect.envs.tape import Tape
 
 
 class DMControlEnv(LibraryEnv):
-    """One task of the DeepMind Control Suite. It needs the extra `dm_control`.
+    """One task of the DeepMind Control Suite. It needs the extra `dm-control`.
 
     Args:
         domain: The body, such as "cartpole".
@@ -30,7 +30,7 @@ class DMControlEnv(LibraryEnv):
 
     def __init__(self, domain: str, task: str, **kwargs: Any) -> None:
         super().__init__()
-        self.env = import_extra("dm_control.suite", "dm_control").load(domain, task, **kwargs)
+        self.env = import_extra("dm_control.suite", "dm-control").load(domain, task, **kwargs)
         action = self.env.action_spec()
         self.action_spec = BoundedTensorSpec(
             action.minimum.copy(), action.maximum.copy(), action.shape, dtype=torch.float64
