@@ -69,6 +69,12 @@ def _factory(name: str, value: Any) -> Any:
     return value
 
 
+def _step_timeout(name: str, value: Any) -> float | str | None:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f"{name} must be 'auto', a number of seconds such as 600, or None, not {value!r}")
+    return value if value is None or isinstance(value, str) else checks.seconds(name, value)
+
+
 class _InOrder:
     """The items of a data set that has a length and indices."""
 
@@ -246,6 +252,12 @@ class WorkerOptions(Options):
         "How many versions old a delivered frame may be. None means 0 in a sync run, and no limit in an async one. "
         f"A sync run collects that many batches ahead, up to {MAX_BATCHES_AHEAD}.",
     )
+    interchangeable: bool = option(
+        False,
+        checks.flag,
+        "Whether any worker may do another's work. With False it may only if their factories and keyword arguments "
+        "have equal pickles. `min_nodes` below the number of nodes implies True.",
+    )
     max_restarts: int = option(
         3, _at_least(0), "How often a node or worker may be replaced without delivering data before the run fails."
     )
@@ -257,6 +269,12 @@ class WorkerOptions(Options):
     )
     heartbeat_timeout: float = option(
         30, checks.seconds, "A node or worker that is silent for this many seconds is replaced."
+    )
+    step_timeout: float | str | None = option(
+        "auto",
+        _step_timeout,
+        'A worker is replaced when a reset, a step or a call of the policy lasts this many seconds. "auto" means 10 '
+        "minutes, and also 20 times the longest earlier call of its kind. None means no limit.",
     )
     fragment_timeout: float | None = option(
         None, _none_or(checks.seconds), "A worker that spends this many seconds on one fragment is replaced."

@@ -143,6 +143,7 @@ class NodeSpecs:
             compression=plan.compression,
             limits=Limits(
                 heartbeat_timeout=limits.heartbeat_timeout,
+                step_timeout=limits.step_timeout,
                 fragment_timeout=limits.fragment_timeout,
                 startup_timeout=limits.startup_timeout,
                 on_env_error=limits.on_env_error,

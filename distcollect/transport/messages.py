@@ -24,7 +24,7 @@ from distcollect.util.errors import CollectorError, Stage
 from distcollect.util.warning_relay import Warned
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class Limits:
     """When a node or worker counts as lost. The collectors' arguments of the same names explain each."""
 
     heartbeat_timeout: float
+    step_timeout: float | str | None
     fragment_timeout: float | None
     startup_timeout: float
     on_env_error: str
