@@ -6,7 +6,19 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "distcollect"
 #: A folder may import only from those after it.
-FOLDERS = ["cli", "collectors", "learner", "supervise", "launch", "transport", "worker", "envs", "data", "util"]
+FOLDERS = [
+    "cli",
+    "collectors",
+    "learner",
+    "supervise",
+    "launch",
+    "transport",
+    "worker",
+    "envs",
+    "policy",
+    "data",
+    "util",
+]
 #: `EnvBase.rollout` is a method of every env, and runs the workers' loop.
 EXCEPTIONS = {("envs/base.py", "worker")}
 

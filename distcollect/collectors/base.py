@@ -21,11 +21,11 @@ from torch import nn
 
 from distcollect.collectors.plan import NodeSpecs, Plan
 from distcollect.collectors.requeue import RequeueOnSignal
-from distcollect.learner.built_policies import BuiltPolicies
 from distcollect.learner.engine import Engine, MakePool
+from distcollect.learner.env_calls import setting_name
 from distcollect.learner.run import OutOfTasks, Run, TimedOut
-from distcollect.learner.supply import WeightSupply
 from distcollect.learner.versions import Versions
+from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.util import checks
 from distcollect.util.pickling import serialize
 from distcollect.worker.random_actions import RandomPolicy
@@ -61,7 +61,7 @@ class BaseCollector:
         source = plan.weights_source()
         supply = WeightSupply(source=source, built=built if has_factory else None)
         acts_randomly = not has_factory and (policy is None or isinstance(policy, RandomPolicy))
-        self._pushes_change_nothing = not supply.forms and not acts_randomly
+        self._pushes_change_nothing = supply.is_empty and not acts_randomly
         self._is_sync = plan.topology.nodes_share_batches
         self._specs = NodeSpecs(plan=plan, policy=plan.workers_policy(source))
         self._requeue: RequeueOnSignal | None = None
@@ -191,13 +191,15 @@ class BaseCollector:
         """Push the weights: take a snapshot, which becomes the next version when the next batch is asked for.
 
         Args:
-            weights: A module, a state dict or a TensorDict to copy. None copies the policy's own weights.
+            weights: A module, a state dict or a TensorDict to copy. None copies the policy's own weights. The plain
+                values that the script has changed, such as an exploration rate, go with them.
             strict: Whether `weights` must name every tensor of `policy`. With False the others keep their last pushed
                 value. Unknown names are always refused.
         """
         if self._pushes_change_nothing and weights is None:
             warnings.warn(
-                "the policy has no parameters or buffers, so a push changes nothing in the workers", stacklevel=2
+                "the policy has no parameters, buffers or plain values, so a push changes nothing in the workers",
+                stacklevel=2,
             )
         self._run.versions.push(weights, strict=checks.flag("strict", strict))
 
@@ -258,8 +260,9 @@ class BaseCollector:
     def configure_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """A `call_env` that lasts, as for a curriculum: one result for each running env.
 
-        The latest call of each name is repeated on replacements and added nodes before their first step, and is saved
-        in `state_dict()` for a resume. A call that raises is not kept.
+        The latest call of each name is repeated on replacements and added nodes before their first step, in the order
+        of use, and is saved in `state_dict()` for a resume. The name includes the call's keywords, and the first
+        argument of `set_wrapper_attr` and `set_attr`. A call that raises is not kept.
 
         Args:
             name: The method.
@@ -271,7 +274,7 @@ class BaseCollector:
     def _call(self, method: str, name: str, args: Any, kwargs: Any, *, lasts: bool) -> list[Any]:
         pickled = serialize(f"{method}'s arguments", (name, args, kwargs))
         with self._or_shut_down():
-            replies = self._run.call(name, pickled, lasts=lasts)
+            replies = self._run.call(setting_name(name, args, kwargs), pickled, lasts=lasts)
         return self._run.results(f"{method}({name!r})", replies)
 
     def pop_episodes(self) -> list[dict[str, Any]]:

@@ -25,9 +25,9 @@ from distcollect.collectors.plan import push_rule
 from distcollect.collectors.surface import public_collector
 from distcollect.data.specs import Device
 from distcollect.learner.versions import PushRule
+from distcollect.policy.actor import Policy
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
-from distcollect.worker.policies import Policy
 
 
 @public_collector

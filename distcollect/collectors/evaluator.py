@@ -37,10 +37,10 @@ from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
 from distcollect.learner.tasks import Tasks
 from distcollect.learner.versions import PushRule
+from distcollect.policy.actor import Policy
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
 from distcollect.util.resources import start_thread
-from distcollect.worker.policies import Policy
 
 _Weights: TypeAlias = nn.Module | Mapping[str, Any] | TensorDictBase | None
 _DEFAULT_EPISODES = 10

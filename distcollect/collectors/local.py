@@ -25,11 +25,11 @@ from distcollect.envs.batch import as_factory
 from distcollect.envs.creator import is_env, one_each
 from distcollect.launch.local import LocalLauncher
 from distcollect.learner.topology import Topology
+from distcollect.policy.actor import Policy
 from distcollect.supervise.fleet import Fleet, name_worker
 from distcollect.supervise.in_process import InProcessPool
 from distcollect.transport.messages import Event, LinkSpec
 from distcollect.util.hardware import parse_device, require_device
-from distcollect.worker.policies import Policy
 
 
 @public_collector

@@ -27,9 +27,9 @@ from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
 from distcollect.learner.dispatcher import MAX_BATCHES_AHEAD
+from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks
-from distcollect.worker.policies import Policy
 
 Keywords = Mapping[str, Any]
 #: An entry of `create_env_fn`.

@@ -25,12 +25,13 @@ from distcollect.learner.run import BatchSettings
 from distcollect.learner.tasks import Tasks
 from distcollect.learner.topology import Topology
 from distcollect.learner.versions import PushRule
+from distcollect.policy.acting import ActingPolicy, PolicyFactory
+from distcollect.policy.holdings import Holdings
 from distcollect.transport.messages import Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks
 from distcollect.util.generators import warn_of_shared_generators
 from distcollect.util.hardware import parse_device, require_device
 from distcollect.util.pickling import serialize
-from distcollect.worker.weights import PolicyFactory, PolicyWeights
 
 #: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.
 _LEAST_BYTES_PER_FRAME = 34
@@ -61,24 +62,24 @@ class Plan:
         lag = self.workers.max_policy_lag
         return 0 if lag is None and self.topology.nodes_share_batches else lag
 
-    def weights_source(self) -> PolicyWeights | Mapping[str, Any]:
+    def weights_source(self) -> Holdings | Mapping[str, Any]:
         """Where the learner's own weights are."""
         policy = self.collect.policy
         if isinstance(policy, Mapping) and self.collect.policy_factory is not None:
             return policy
-        return PolicyWeights(checks.optional_callable("policy", policy))
+        return Holdings(checks.optional_callable("policy", policy))
 
-    def workers_policy(self, source: PolicyWeights | Mapping[str, Any]) -> PolicyWeights | PolicyFactory | bytes:
+    def workers_policy(self, source: Holdings | Mapping[str, Any]) -> ActingPolicy | PolicyFactory | bytes:
         """What each worker makes its policy from: pickled, unless the worker is in this process."""
         if (function := self.collect.policy_factory) is None:
-            assert isinstance(source, PolicyWeights)
-            return source.private_copy() if self.link is None else source.pickled()
+            assert isinstance(source, Holdings)
+            acting = ActingPolicy(source)
+            return acting.private_copy(script=source.parts) if self.link is None else acting.pickled()
         # Never a fresh seed: a resumed run has to build the very tensors that its checkpoint lacks.
         factory = PolicyFactory(function=function, seed=self.collect.seed or 0)
         if self.link is not None:
             return serialize("policy_factory", factory)
-        tensors = source.tensors() if isinstance(source, PolicyWeights) else source
-        return replace(factory, learners_tensors=tuple(tensors.values()))
+        return replace(factory, is_in_learner=True, learners_policy=self.collect.policy)
 
     def tasks(self) -> Tasks | None:
         size = self.collect.trajs_per_batch
@@ -115,7 +116,7 @@ class Plan:
 class NodeSpecs:
     """Makes each node's spec. Each factory is pickled once however many nodes use it, as it is when this is made."""
 
-    def __init__(self, *, plan: Plan, policy: PolicyWeights | PolicyFactory | bytes) -> None:
+    def __init__(self, *, plan: Plan, policy: ActingPolicy | PolicyFactory | bytes) -> None:
         self._plan, options, limits = plan, plan.collect, plan.workers
         is_remote = plan.link is not None
         keywords = one_each("create_env_kwargs", options.create_env_kwargs, len(plan.entries))
@@ -139,6 +140,7 @@ class NodeSpecs:
                 reset_at_each_iter=options.reset_at_each_iter,
                 exploration=checks.exploration(options.exploration_mode or options.exploration_type),
                 exclude_keys=options.exclude_keys,
+                is_evaluation=plan.in_rounds,
             ),
             compression=plan.compression,
             limits=Limits(

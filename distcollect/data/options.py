@@ -18,3 +18,4 @@ class RolloutOptions:
     #: None leaves each probabilistic module to its own default.
     exploration: InteractionType | None
     exclude_keys: tuple[Key, ...] = ()
+    is_evaluation: bool = False

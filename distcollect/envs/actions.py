@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from distcollect.data.arrays import OBJECT, Arrays, Key, conform, format_key, numpy_dtype, own_copy, to_tensor
+from distcollect.data.keys import PRESENT
+from distcollect.data.schema import Role, Schema
 from distcollect.data.spec_trees import group_dims, leaf_specs
 from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec
 
@@ -49,7 +50,7 @@ class ActionDecoder:
     def write(self, key: Key, action: np.ndarray, column: np.ndarray) -> None:
         """Write decoded actions into a column that holds them in a policy's own form."""
         if self._leaves[key].n and column.size != action.size:  # the policy writes scores, so the index becomes one-hot
-            action = action[..., None] % column.shape[-1] == np.arange(column.shape[-1])
+            action = action[..., None] == np.arange(column.shape[-1])
         if column.dtype == OBJECT:
             column[...] = action
         else:
@@ -65,7 +66,6 @@ class _Leaf:
         #: The number of choices, or 0 if the action is not discrete.
         self.n = spec.n if isinstance(spec, DiscreteTensorSpec | OneHotDiscreteTensorSpec) else 0
         self.shape = tuple(spec.shape[batch_dims : -1 if isinstance(spec, OneHotDiscreteTensorSpec) else None])
-        self.warned = False
 
     def decode(self, written: Arrays, leading_dims: int, idle_rows: Sequence[int]) -> np.ndarray:
         action = written.get(self.key)
@@ -86,30 +86,27 @@ class _Leaf:
         return conform(self.key, action.reshape(wanted), wanted, self.dtype).astype(self.dtype)
 
     def _indices(self, action: np.ndarray, given: tuple[int, ...], idle_rows: Sequence[int]) -> np.ndarray:
-        has_scores = bool(given) and (given[:-1] == self.shape or (len(given) == 1 and math.prod(self.shape) == 1))
-        # argmax takes NaN for the largest value, so this finds any NaN in a fraction of the time that isnan takes.
-        if has_scores and action.dtype.kind == "f" and math.isnan(action.item(action.argmax())):
-            self._refuse_nan(action, idle_rows)
-        if has_scores and given[-1] == self.n:
+        """The shape alone says whether these are scores or indices, so a policy's first call fixes their meaning."""
+        is_one_each = given[:-1] == self.shape or (len(given) == 1 and math.prod(self.shape) == 1)
+        if given and given[-1] == self.n and is_one_each:
+            # argmax takes NaN for the largest value, so this finds any NaN in a fraction of the time that isnan takes.
+            if action.dtype.kind == "f" and math.isnan(action.item(action.argmax())):
+                self._refuse_nan(action, idle_rows)
             return np.asarray(action.argmax(-1))
-        if action.dtype.kind in "biu" and _squeezed(given) == _squeezed(self.shape):
-            indices = action.astype(np.int64)
-        elif action.dtype.kind == "f" and has_scores and given[-1] == 1 and np.isin(action, range(self.n)).all():
-            indices = action.astype(np.int64)  # torch's Bernoulli draws its bits as floats
-        elif action.dtype.kind == "f" and has_scores:
-            if not self.warned:
-                self.warned = True
-                message = (
-                    f"{format_key(self.key)} has {given[-1]} floats for {self.n} discrete actions: taking the argmax"
-                )
-                warnings.warn(message, stacklevel=1)
-            indices = action.argmax(-1)
-        else:
+        if action.dtype.kind not in "biuf" or _squeezed(given) != _squeezed(self.shape):
             raise self._refusal(action, given, f"be an integer index or have a last dimension of {self.n}")
+        if action.dtype.kind == "f":  # torch's Bernoulli draws its bits as floats
+            indices = np.where((action == action.round()) & (abs(action) <= self.n), action, -1).astype(np.int64)
+        else:
+            indices = action.astype(np.int64)
         if indices.view(np.uint64).max() >= self.n:  # as unsigned, a negative index is huge
             indices[list(idle_rows)] = 0
             if indices.view(np.uint64).max() >= self.n:
-                raise ValueError(f"{format_key(self.key)} must be from 0 to {self.n - 1}, but is {indices.tolist()}")
+                advice = f": an index must be whole, and scores need a last dimension of {self.n}"
+                raise ValueError(
+                    f"{format_key(self.key)} must be from 0 to {self.n - 1}, but is {action.tolist()}"
+                    + (advice if action.dtype.kind == "f" else "")
+                )
         return indices
 
     def _refuse_nan(self, scores: np.ndarray, idle_rows: Sequence[int]) -> None:
@@ -125,6 +122,22 @@ class _Leaf:
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
+
+
+def refuse_nan_actions(schema: Schema, recorded: Arrays) -> None:
+    """Raise a `ValueError` if one of the recorded steps has a NaN in an action, other than an absent agent's."""
+    for key in schema.keys_with(Role.ACTION):
+        actions = recorded[key]
+        if actions.dtype.kind not in "fV":
+            continue
+        is_nan = np.isnan(actions) if actions.dtype.kind == "f" else to_tensor(actions).isnan().numpy()
+        present = recorded.get(key[:-1] + PRESENT) if schema.fields[key].batch_dims else None
+        if is_nan.any() and (
+            present is None or present.dtype != bool or is_nan[present.nonzero()[: is_nan.ndim]].any()
+        ):
+            raise ValueError(
+                f"the policy wrote NaN in {format_key(key)}: its weights have diverged, or an input is NaN"
+            )
 
 
 def select(actions: Any, index: Any) -> Any:

@@ -15,6 +15,8 @@ _FIELDS: dict[str, type] = {
     "batches": int,
     "policy_version": int,
     "policy_weights": Mapping,  # those that the next batch would have used
+    "policy_values": Mapping,  # by path, each plain value that was pushed, as `data/plain.py` encodes it
+    "modules_in_eval_mode": list,
     "weights_are_new": bool,  # whether they would have become the next version
     "version_age": int,  # batches delivered under this version
     "entropy": str,  # decimal: it may have more bits than torch.load accepts
@@ -41,6 +43,7 @@ def validated(state: Any) -> dict[str, Any]:
             f"the checkpoint has format version {state['format_version']!r}, and this release reads "
             f"versions 1 to {FORMAT_VERSION}: upgrade distcollect"
         )
+    state = {"policy_values": {}, "modules_in_eval_mode": [], **state}
     for name, kind in _FIELDS.items():
         value = state.get(name)
         if not isinstance(value, kind) or (kind in (int, str) and not str(value).isdecimal()):

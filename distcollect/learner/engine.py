@@ -14,7 +14,6 @@ from typing import TypeVar
 from distcollect.data.exclusion import hides_both_copies
 from distcollect.data.fragment import Fragment
 from distcollect.learner.assembly import BatchBuffer, Schemas
-from distcollect.learner.built_policies import BuiltPolicies
 from distcollect.learner.dispatcher import Dispatcher
 from distcollect.learner.duplicates import Duplicates
 from distcollect.learner.env_calls import EnvCalls
@@ -24,6 +23,7 @@ from distcollect.learner.group_losses import GroupLosses
 from distcollect.learner.journal import Journal
 from distcollect.learner.pool import WorkerPool
 from distcollect.learner.topology import Topology
+from distcollect.policy.supply import BuiltPolicies
 from distcollect.transport.messages import (
     Bundle,
     Event,
@@ -135,7 +135,7 @@ class Engine:
         match event:
             case Joined():
                 self.shapes.admit(event)
-                self._policies.admit(event)
+                self._policies.admit(event.built_policy, worker=event.worker)
                 for call in self.calls.join(event.worker):
                     self.pool.send(call)
                 self.dispatcher.join(event.worker)
@@ -241,7 +241,7 @@ class Engine:
         with self._lock:
             self.raise_if_ended()
             if weights.version != self._version_sent:
-                self.pool.send(self._policies.fit(weights))
+                self.pool.send(replace(weights, tensors=self._policies.fit(weights.tensors)))
                 self._version_sent = weights.version
             try:
                 self.dispatcher.request(weights.version, grouped)

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from distcollect.learner.topology import Topology
 from distcollect.transport.messages import Call, Reply
 from distcollect.util.errors import WorkerError
+
+
+def setting_name(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The name under which a call of `configure_env` displaces earlier ones: what it sets, less the values."""
+    if method in ("set_wrapper_attr", "set_attr"):
+        return f"{method}({args[0] if args else kwargs.get('name')})"
+    return f"{method}({', '.join(f'{keyword}=' for keyword in sorted(kwargs))})" if kwargs else method
 
 
 class EnvCalls:
@@ -16,7 +24,7 @@ class EnvCalls:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._numbers = itertools.count()
-        #: By name, the latest call of `configure_env` that succeeded, oldest first. It is replaced, never edited.
+        #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
         self.configuration: Mapping[str, bytes] = {}
         #: The number of the user's latest call, and its pickle if workers that join meanwhile need it too.
         self._number = -1

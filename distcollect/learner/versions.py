@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distcollect.data.weights import Snapshot, Supplied, TensorStore
-from distcollect.learner.supply import WeightSupply
+from distcollect.policy import values
+from distcollect.policy.supply import WeightSupply
 from distcollect.transport.messages import Weights
 
 
@@ -46,6 +47,8 @@ class _Push:
     tensors: Snapshot | None
     #: Whether the user gave these very weights, in which case no automatic push displaces them.
     is_explicit: bool
+    #: Whether the modes are those of the moment of the push, and not of the moment at which it becomes a version.
+    has_modes: bool = False
 
 
 class Versions:
@@ -59,6 +62,7 @@ class Versions:
         self._store = TensorStore()
         self._choice: _Choice | None = None
         self._push: _Push | None = None
+        self._values_set_aside: Snapshot = {}
 
     @property
     def number(self) -> int:
@@ -70,28 +74,38 @@ class Versions:
             self._push = _Push(tensors=self._snapshot(self._supply.own()), is_explicit=False)
             return
         supplied = self._supply.given(weights, strict=strict, must_be_complete=strict)
-        if not strict and self._choice is None and self._push is None:  # nothing has a last pushed value yet
+        is_first = self._choice is None and self._push is None  # nothing has a last pushed value yet
+        if is_first and not strict:
             supplied = {name: each for name, each in self._supply.own().items() if name not in supplied} | supplied
-        self._push = _Push(tensors=self._snapshot(supplied), is_explicit=True)
+        self._push = _Push(
+            tensors=self._snapshot(supplied, module=weights, with_own=strict or is_first), is_explicit=True
+        )
 
     def set_aside(self, weights: Any) -> Snapshot:
-        """A checked copy of `weights`, or of the learner's own, for `push_snapshot`. Any thread may call this."""
+        """A checked copy of `weights`, or of the learner's own, for `push_snapshot`, which must get each in turn.
+
+        It may be called from another thread than the other methods.
+        """
         supplied = (
             self._supply.own() if weights is None else self._supply.given(weights, strict=True, must_be_complete=True)
         )
-        return self._store.store(supplied, earlier=[] if self._choice is None else [self._choice.weights.tensors])
+        tensors = self._store.store(supplied, earlier=[] if self._choice is None else [self._choice.weights.tensors])
+        changed = self._supply.changed_values(weights, with_own=True, since=self._values_set_aside)
+        self._values_set_aside = values.with_modes({**self._values_set_aside, **changed}, self._supply.in_eval_mode())
+        return tensors | dict(self._values_set_aside)
 
     def push_snapshot(self, tensors: Snapshot) -> None:
-        self._push = _Push(tensors=tensors, is_explicit=True)
+        self._push = _Push(tensors=tensors, is_explicit=True, has_modes=True)
 
-    def _snapshot(self, supplied: Supplied) -> Snapshot:
+    def _snapshot(self, supplied: Supplied, *, module: Any = None, with_own: bool = True) -> Snapshot:
         """These tensors on top of all that were pushed before. One that has not changed is shared, and so not sent."""
         choice, push = self._choice, self._push
         current = {} if choice is None else choice.weights.tensors
         latest = current if push is None or push.tensors is None else push.tensors
         # The newest entries come last. They win if a factory's policy turns out to have one tensor under two names.
         kept = {name: stored for name, stored in latest.items() if name not in supplied}
-        return kept | self._store.store(supplied, earlier=[current, latest])
+        changed = self._supply.changed_values(module, with_own=with_own, since=latest)
+        return kept | self._store.store(supplied, earlier=[current, latest]) | dict(changed)
 
     def choose(self, batch: int) -> Weights:
         """The weights for the batch with this number. Asking again for the same batch gives the same answer."""
@@ -103,31 +117,39 @@ class Versions:
         before, push = self._choice, self._push
         tensors = None if push is None else push.tensors
         if before is None:  # version 0 is the policy as it is now, unless something was pushed
-            tensors = self._snapshot(self._supply.own()) if tensors is None else tensors
-            return _Choice(weights=Weights(version=0, tensors=tensors), batch=batch, first_batch=batch, is_new=False)
-        is_explicit = push is not None and push.is_explicit
-        if not is_explicit and self._rule.is_due(batches=batch, age=batch - before.first_batch):
+            is_due = tensors is None
+        else:
+            is_explicit = push is not None and push.is_explicit
+            is_due = not is_explicit and self._rule.is_due(batches=batch, age=batch - before.first_batch)
+        if is_due:
             tensors = self._snapshot(self._supply.own())
         if tensors is None:
+            assert before is not None
             return replace(before, batch=batch, is_new=False)
-        weights = Weights(version=before.weights.version + 1, tensors=tensors)
-        return _Choice(weights=weights, batch=batch, first_batch=batch, is_new=True)
+        if push is None or not push.has_modes:
+            tensors = values.with_modes(tensors, self._supply.in_eval_mode())
+        weights = Weights(version=0 if before is None else before.weights.version + 1, tensors=tensors)
+        return _Choice(weights=weights, batch=batch, first_batch=batch, is_new=before is not None)
 
     def state(self, batches: int) -> dict[str, Any]:
         """For a checkpoint after `batches` batches: the weights of the next one, which may have been asked for."""
         choice = self._choice
         if choice is None or choice.batch != batches:
             choice = self._next_choice(batches)
+        snapshot = choice.weights.tensors
         return {
             "policy_version": choice.weights.version - choice.is_new,
-            "policy_weights": {name: stored.read().clone() for name, stored in choice.weights.tensors.items()},
+            "policy_weights": {name: stored.read().clone() for name, stored in values.tensors_in(snapshot).items()},
+            "policy_values": dict(map(values.read, values.values_in(snapshot).values())),
+            "modules_in_eval_mode": values.modules_in_eval_mode(snapshot),
             "weights_are_new": choice.is_new,
             "version_age": batches - choice.first_batch,
         }
 
     def load(self, state: dict[str, Any]) -> None:
         supplied = self._supply.given(state["policy_weights"], strict=True, must_be_complete=False)
-        tensors, batches = self._store.store(supplied), state["batches"]
+        saved = {**self._store.store(supplied), **self._supply.saved_values(state["policy_values"])}
+        tensors, batches = values.with_modes(saved, state["modules_in_eval_mode"]), state["batches"]
         self._choice = _Choice(
             weights=Weights(version=state["policy_version"], tensors=tensors),
             batch=batches - 1,

@@ -48,8 +48,7 @@ from distcollect.transport.messages import (
     Retiring,
     WeightsPart,
 )
-from distcollect.transport.shared_weights import SharedWeightsReceiver
-from distcollect.transport.weight_parts import WeightsReceiver
+from distcollect.transport.weights import SharedWeightsReceiver, WeightsReceiver
 from distcollect.util import forkserver
 from distcollect.util.errors import LaunchError, WorkerError, headline
 from distcollect.util.hardware import PYTHON_VERSION, share_cpus

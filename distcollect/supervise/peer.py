@@ -30,7 +30,7 @@ from distcollect.transport.messages import (
     SharedWeights,
     Weights,
 )
-from distcollect.transport.weight_parts import WeightsSender
+from distcollect.transport.weights import WeightsSender
 from distcollect.util.errors import LaunchError
 from distcollect.util.resources import start_thread
 

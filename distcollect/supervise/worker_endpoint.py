@@ -19,7 +19,7 @@ from distcollect.transport.messages import (
     SharedWeights,
     Weights,
 )
-from distcollect.transport.shared_weights import open_shared
+from distcollect.transport.weights import open_shared
 from distcollect.worker.worker import Worker
 
 

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcollect.data.catalogue import BuiltPolicy
 from distcollect.data.fragment import NO_DATA, Fragment, Layout
 from distcollect.data.group import Group
 from distcollect.data.options import RolloutOptions
 from distcollect.data.weights import Form, Snapshot
+from distcollect.policy.supply import BuiltPolicy
 from distcollect.util.errors import CollectorError, Stage
 from distcollect.util.warning_relay import Warned
 

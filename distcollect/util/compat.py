@@ -64,6 +64,41 @@ class ModuleWithFixedDtypes(torch.nn.Module):
         return super()._apply(keeping_dtype, *args, **kwargs)
 
 
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_TORCHS_ATTRIBUTES = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
+
+
+def module_entries(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's attributes, submodules, buffers and forward hooks, less its parameters and torch's bookkeeping."""
+    own = vars(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        with _private_api("torch", "a scripted policy"):
+            listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+        kept = {name: value for name, value in listed if name not in _TORCHS_ATTRIBUTES}
+        return {name: value for name, value in kept.items() if type(value) in (bool, int, float, str)} | dict(
+            module.named_children()
+        )
+    found = {name: value for name, value in own.items() if name not in _TORCHS_ATTRIBUTES}
+    hooks = {name: own[name] for name in FORWARD_HOOKS if own.get(name) and forward_hooks(module)}
+    return found | own.get("_modules", {}) | own.get("_buffers", {}) | hooks
+
+
+def registers(module: torch.nn.Module, name: str) -> bool:
+    """Whether the module keeps its attribute of this name elsewhere than in its `__dict__`."""
+    own = vars(module)
+    return isinstance(module, torch.jit.ScriptModule) or name in own["_modules"] or name in own["_buffers"]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Those that run in workers."""
+    return [hook for name in FORWARD_HOOKS for hook in vars(module).get(name, {}).values() if not only_logs(hook)]
+
+
+def only_logs(hook: Any) -> bool:
+    """Whether `wandb.watch` made this hook, which needs the learner's connection to its run."""
+    return type(hook) is FunctionType and str(hook.__module__).startswith("wandb.")
+
+
 # The arguments of TensorDictModule that `only_calls_its_module` looks at, or that make no difference to its answer.
 _KNOWN_MODULE_ARGUMENTS = {"self", "module", "in_keys", "out_keys", "out_to_in_map", "inplace", "strict"}
 _KNOWN_MODULE_ARGUMENTS |= {"method", "method_kwargs", "get_kwargs"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
 import io
 import marshal
@@ -41,9 +42,11 @@ class Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if _is_module_of_own_class(obj):  # such as torch.backends.cudnn, which cloudpickle does not take for a module
             return importlib.import_module, (obj.__name__,)
+        if type(obj) is collections.OrderedDict and any(map(compat.only_logs, obj.values())):  # a module's hooks
+            return type(obj), (), None, None, (item for item in obj.items() if not compat.only_logs(item[1]))
         if (reduced := reduce_network(obj)) is not None:
             return reduced
-        if isinstance(obj, FunctionType) and _uses_global_module(obj):
+        if isinstance(obj, FunctionType) and uses_global_module(obj):
             return compat.reduce_function_by_value(self, obj)  # by name, it would use a fresh import's weights
         return super().reducer_override(obj)
 
@@ -101,8 +104,13 @@ class _Sender(Pickler):
         return super().reducer_override(obj)
 
 
-def _uses_global_module(function: FunctionType) -> bool:
+def uses_global_module(function: FunctionType) -> bool:
     return any(isinstance(function.__globals__.get(name), torch.nn.Module) for name in function.__code__.co_names)
+
+
+def is_sent_by_name(code: type | FunctionType) -> bool:
+    """Whether the receiver of its pickle imports this class or function."""
+    return Pickler(io.BytesIO()).reducer_override(code) is NotImplemented
 
 
 def serialize(name: str, thing: Any, *, reductions: Mapping[int, tuple[Any, ...]] | None = None) -> bytes:

@@ -6,6 +6,7 @@ import ast
 import functools
 import importlib
 import linecache
+import os
 import site
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ import warnings
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 #: Code in these folders is not the user's own.
 _LIBRARIES = (
@@ -22,6 +24,18 @@ _LIBRARIES = (
     site.getusersitepackages(),
     f"{Path(__file__).parents[1]}/",
 )
+
+
+def is_users_own(code: FunctionType | type | ModuleType) -> bool:
+    """Whether a function, class or module was written in the script or beside it, and not in an installed library."""
+    if isinstance(code, FunctionType):
+        return not code.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    name = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
+    if name == "__main__" or (name not in sys.modules and name.partition(".")[0] not in sys.modules):
+        return True
+    variables = getattr(sys.modules.get(name), "__dict__", {})
+    place = variables.get("__file__") or next(iter(variables.get("__path__") or ()), None)
+    return isinstance(place, str) and os.path.isabs(place) and not place.startswith(_LIBRARIES)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,9 +21,11 @@ from distcollect.envs.base import EnvBase
 from distcollect.envs.creator import as_array_env
 from distcollect.envs.tape import Tape
 from distcollect.envs.tensordict_adapter import TensorDictAdapter
-from distcollect.worker.actor import Actor
+from distcollect.policy.actor import EnvKeys, Policy, Rows
+from distcollect.policy.local_actor import LocalActor
+from distcollect.policy.plain_actor import is_plain
 from distcollect.worker.loop import Rollout
-from distcollect.worker.policies import PlainPolicy, Policy, is_plain
+from distcollect.worker.recorder import Recorder, choose_actor
 from distcollect.worker.uneven import UnevenRollout
 
 #: Steps at a time, when an episode's end may come long before `max_steps`.
@@ -38,15 +40,18 @@ def roll_out(env: EnvBase, *, steps: int, policy: Policy | None, stop_at_done: b
     array_env.start()
     if policy is not None and is_plain(policy) and not array_env.schema.stored_once:
         policy = functools.partial(_act_on_what_is_given, policy, as_key(env.action_key))
-    actor = _LenientActor(array_env, policy, device=torch.device(env.device), counts_steps=False)
+    actor = choose_actor(array_env, policy, device=torch.device(env.device), pushed=None)
+    recorder = _LenientRecorder(array_env, actor, counts_steps=False)
     options = RolloutOptions(max_frames_per_traj=None, reset_at_each_iter=False, exploration=interaction_type())
     try:
         if array_env.dummy_steps and not stop_at_done:
-            uneven = UnevenRollout(env=array_env, actor=actor, steps=steps, options=options)
+            uneven = UnevenRollout(env=array_env, recorder=recorder, steps=steps, options=options)
             recording = uneven.collect(random=False)
             arrays, schema = recording.unpacked(), recording.schema
         else:
-            loop = _FiniteRollout(env=array_env, actor=actor, steps=steps, options=options, stop_at_done=stop_at_done)
+            loop = _FiniteRollout(
+                env=array_env, recorder=recorder, steps=steps, options=options, stop_at_done=stop_at_done
+            )
             arrays, schema = loop.run()
     finally:
         env._disturbed = True  # a collector that shares this env must start new trajectories
@@ -60,15 +65,19 @@ def _act_on_what_is_given(module: Policy, action_key: Key, td: TensorDictBase) -
     """Without an `observation_spec`, only the env's data tells which entry a plain module takes."""
     size, device = tuple(td.batch_size), td.device or torch.device("cpu")
     inputs = {key: rows for key, rows in flatten(td, size).items() if key not in FLAGS}
-    plain = PlainPolicy(module, observation_keys=list(inputs), action_key=action_key, batch_size=size, device=device)
-    return td.update(from_rows(plain(inputs), size))
+    keys = EnvKeys(batch_size=size, observations=list(inputs), action=action_key, state=(), outcomes=(), groups={})
+    return td.update(from_rows(LocalActor(module, keys=keys, device=device, pushed=None).act(inputs, Rows()), size))
 
 
 class _FiniteRollout(Rollout):
     """Stops for good after so many steps, or at the first episode's end, and leaves the env as that step left it."""
 
-    def __init__(self, *, env: ArrayEnv, actor: Actor, steps: int, options: RolloutOptions, stop_at_done: bool) -> None:
-        super().__init__(env=env, actor=actor, steps=min(steps, _CHUNK) if stop_at_done else steps, options=options)
+    def __init__(
+        self, *, env: ArrayEnv, recorder: Recorder, steps: int, options: RolloutOptions, stop_at_done: bool
+    ) -> None:
+        super().__init__(
+            env=env, recorder=recorder, steps=min(steps, _CHUNK) if stop_at_done else steps, options=options
+        )
         self._remaining, self._stop_at_done = steps, stop_at_done
         self._finished = False
 
@@ -109,7 +118,7 @@ def _join(chunks: list[Arrays]) -> Arrays:
     return joined
 
 
-class _LenientActor(Actor):
+class _LenientRecorder(Recorder):
     """Allows what a loop written by hand allows, since a rollout need not fit other workers' fragments.
 
     The policy may write a key on some steps only, or in several dtypes, and a TensorDict env sees all that it wrote.
@@ -137,5 +146,5 @@ class _LenientActor(Actor):
             self.columns[key] = self.columns[key].astype(np.result_type(self.columns[key], value))
         self._outputs[key] = self.columns[key]
         self._describe_columns()
-        self._carry_outputs(tape)
+        self._carry_outputs()
         return value.astype(self.columns[key].dtype)

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from distcollect.data.arrays import Arrays, Key, blank, format_key, own_copy
+from distcollect.data.arrays import Arrays, Key, blank, format_key
 from distcollect.data.group import Group
 from distcollect.data.options import RolloutOptions
 from distcollect.data.recording import Recording
 from distcollect.data.widening import form_of, widened
+from distcollect.envs.actions import refuse_nan_actions
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.tape import Tape
-from distcollect.worker.actor import Actor
 from distcollect.worker.episodes import StepCounter
 from distcollect.worker.loop import Rollout, Steps
+from distcollect.worker.recorder import Recorder
 
 #: The length of the tape. Random actions are drawn for a whole tape, so seeded runs depend on it.
 _CHUNK = 64
@@ -34,8 +35,8 @@ class GroupRollout(Rollout):
     a row out, the row keeps an observation from before its end. Otherwise it plays on, and is not recorded.
     """
 
-    def __init__(self, *, env: ArrayEnv, actor: Actor, options: RolloutOptions) -> None:
-        super().__init__(env=env, actor=actor, steps=_CHUNK, options=options)
+    def __init__(self, *, env: ArrayEnv, recorder: Recorder, options: RolloutOptions) -> None:
+        super().__init__(env=env, recorder=recorder, steps=_CHUNK, options=options)
         self._running: list[int] = []
         self._idle: list[int] = []
         #: The rows in the order in which their episodes ended.
@@ -59,7 +60,7 @@ class GroupRollout(Rollout):
             for column in self._tape.obs.values():
                 column[size:, 0] = column[:1, 0]
         task_of_row = np.minimum(self._all_rows, size - 1)
-        self.actor.task_inputs = {key: values[task_of_row] for key, values in inputs.items()}
+        self.recorder.task_inputs = {key: values[task_of_row] for key, values in inputs.items()}
         for key, taken in itertools.product(inputs, (*self._tape.obs, *env.decode.specs)):
             if (shared := key[: len(taken)]) == taken[: len(key)]:  # they are equal, or one would lie inside the other
                 raise ValueError(
@@ -69,12 +70,9 @@ class GroupRollout(Rollout):
 
     def warm_up(self) -> None:
         """Call the policy without using its actions. Its first calls lack some inputs, and no group may get those."""
-        first = {key: own_copy(column[:, 0]) for key, column in self._tape.obs.items()}
         with self._acting():
-            for _ in range(0 if self.actor.always_random else 2):
-                self.actor.learn_keys(self._tape, self._episode_start)
-                for key, values in first.items():  # a policy may set the env's state
-                    self._tape.obs[key][:, 0] = own_copy(values)
+            for _ in range(0 if self.recorder.always_random else 2):
+                self.recorder.learn_keys(self._tape, self._episode_start)
         self._begin_trajectories(self._all_rows, 0)
 
     def collect(self, *, random: bool) -> Recording:
@@ -86,6 +84,7 @@ class GroupRollout(Rollout):
             is_recorded = np.arange(taken) < self._recorded_until[:, None]
             observations.append({key: column[:, :taken][is_recorded] for key, column in self._tape.obs.items()})
             columns.append({key: column[:, :taken][is_recorded] for key, column in self._columns().items()})
+            refuse_nan_actions(self.recorder.schema, observations[-1] | columns[-1])  # with those it may never end
             rows.append(is_recorded.nonzero()[0])
             self._recorded_until -= taken
             self._episode_start -= taken
@@ -114,7 +113,7 @@ class GroupRollout(Rollout):
     def _rewind(self) -> None:
         self._tape.rewind(self._taken)
         self._hold_observation(self._idle, 0)
-        self.actor.idle_rows = self._idle
+        self.recorder.rows.idle = self._idle
         self._next_limit_step = self._find_next_limit_step()
 
     def _hold_observation(self, rows: list[int], t: int) -> None:
@@ -138,7 +137,7 @@ class GroupRollout(Rollout):
             self._recorded_until[finished] = t + 1
             self._finished += finished
             self._running = np.flatnonzero(self._recorded_until > t + 1).tolist()
-            self._idle = self.actor.idle_rows = self._idle + finished
+            self._idle = self.recorder.rows.idle = self._idle + finished
             if not self._running:
                 return True
             self._hold_observation(finished, t)

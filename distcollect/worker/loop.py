@@ -19,12 +19,12 @@ from distcollect.data.options import RolloutOptions
 from distcollect.data.recording import Recording, episode_ends
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.data.widening import form_of, widened
-from distcollect.envs.actions import select
+from distcollect.envs.actions import refuse_nan_actions, select
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.infos import Info
 from distcollect.envs.tape import Tape
-from distcollect.worker.actor import Actor
 from distcollect.worker.episodes import StepCounter
+from distcollect.worker.recorder import Recorder
 
 _STEP_COUNT = Field(shape=(1,), dtype=np.dtype(np.int64), role=Role.INFO)
 _IS_INIT = Field(shape=(1,), dtype=np.dtype(bool), role=Role.FLAG)
@@ -50,9 +50,15 @@ class Rollout:
     """
 
     def __init__(
-        self, *, env: ArrayEnv, actor: Actor, steps: int, options: RolloutOptions, as_indices: Collection[Key] = ()
+        self,
+        *,
+        env: ArrayEnv,
+        recorder: Recorder,
+        steps: int,
+        options: RolloutOptions,
+        as_indices: Collection[Key] = (),
     ) -> None:
-        self._env, self.actor, self._steps, self._options = env, actor, steps, options
+        self._env, self.recorder, self._steps, self._options = env, recorder, steps, options
         self._tape = Tape(env.schema, rows=env.rows, steps=self._capacity(), as_indices=as_indices)
         #: The time spent on choosing actions, since somebody last cleared this.
         self.policy_seconds = 0.0
@@ -70,7 +76,7 @@ class Rollout:
         #: The first step after which `_after_step` must run even if no episode ends.
         self._next_limit_step = 0
         self._schema = Schema()
-        #: The tape's and the actor's schemas, as they were when `_schema` was made from them.
+        #: The tape's and the recorder's schemas, as they were when `_schema` was made from them.
         self._schema_sources = (Schema(), Schema())
 
     def _capacity(self) -> int:
@@ -84,6 +90,7 @@ class Rollout:
         """The next recording. It is valid until the next call."""
         self._fill_tape(random=random)
         recording = self._finish(self._gather())
+        refuse_nan_actions(self.recorder.schema, recording.observations | recording.columns)
         self._episode_start -= self._taken
         return recording
 
@@ -93,24 +100,24 @@ class Rollout:
             yield
 
     def _fill_tape(self, *, random: bool) -> None:
-        tape, actor, episode_start, step = self._tape, self.actor, self._episode_start, self._step
+        tape, recorder, episode_start, step = self._tape, self.recorder, self._episode_start, self._step
         self._rewind()
         with self._acting():
             began = perf_counter()
-            drawn = actor.draw(tape, episode_start) if random or actor.always_random else None
+            drawn = recorder.draw(tape, episode_start) if random or recorder.always_random else None
             if isinstance(drawn, dict):
                 drawn = [select(drawn, t) for t in range(tape.steps)]
             policy_seconds = perf_counter() - began
             for t in range(tape.steps):
                 if drawn is None:
                     began = perf_counter()
-                    actions = actor.act(tape, t, episode_start)
+                    actions = recorder.act(tape, t, episode_start)
                     policy_seconds += perf_counter() - began
                 else:
                     actions = drawn[t]
                 ended = step(tape, t, actions, 0)
-                if actor.recurrent:
-                    actor.check_state(tape, t)
+                if recorder.recurrent:
+                    recorder.check_state(tape, t)
                 if (ended or t >= self._next_limit_step) and self._after_step(t, ended):
                     break
         self._taken = t + 1
@@ -128,7 +135,7 @@ class Rollout:
 
     def _begin_trajectories(self, rows: list[int], t: int) -> None:
         self._episode_start[rows[0] if len(rows) == 1 else rows] = t
-        self.actor.clear_state(self._tape, t, rows)
+        self.recorder.clear_state(self._tape, t, rows)
 
     def _find_next_limit_step(self) -> int:
         """The step on which the oldest episode reaches `max_frames_per_traj`."""
@@ -187,7 +194,7 @@ class Rollout:
         return np.concatenate(kept, dtype=column.dtype)
 
     def _columns(self) -> Arrays:
-        return self.actor.columns | self._tape.outcomes
+        return self.recorder.columns | self._tape.outcomes
 
     def _finish(self, steps: Steps) -> Recording:
         """Add what follows from the flags."""
@@ -199,10 +206,12 @@ class Rollout:
         step_count = self._step_counter.advance(done)[..., None]
         if self._options.max_frames_per_traj is not None:
             columns[STEP_COUNT], columns[under_next(STEP_COUNT)] = step_count, step_count + 1
-        if self.actor.wants_is_init:
+        if self.recorder.wants_is_init:
             columns[IS_INIT] = step_count == 0
             columns[under_next(IS_INIT)] = np.zeros(step_count.shape, bool)  # no step leads to a first observation
-        for key in self.actor.schema.stored_once:  # recurrent state, which goes from step to step like an observation
+        for (
+            key
+        ) in self.recorder.schema.stored_once:  # recurrent state, which goes from step to step like an observation
             after = columns[under_next(key)]
             steps.observations[key], steps.last_observations[key] = columns[key], after[:, -1]
             steps.final_observations[key] = after[episode_ends(done[..., None])]
@@ -222,12 +231,12 @@ class Rollout:
 
     def _current_schema(self) -> Schema:
         """The schema of the recording. It is the same object as last time, unless a field has changed."""
-        of_tape, of_actor = self._tape.schema, self.actor.schema
-        if of_tape is not self._schema_sources[0] or of_actor is not self._schema_sources[1]:
-            self._schema_sources = (of_tape, of_actor)
-            per_step = {**of_actor.per_step, **of_tape.per_step, **self._own_fields()}
+        of_tape, of_recorder = self._tape.schema, self.recorder.schema
+        if of_tape is not self._schema_sources[0] or of_recorder is not self._schema_sources[1]:
+            self._schema_sources = (of_tape, of_recorder)
+            per_step = {**of_recorder.per_step, **of_tape.per_step, **self._own_fields()}
             # The policy's recurrent state displaces an env's entry of the same name, and our step count displaces both.
-            stored_once = {**of_tape.stored_once, **of_actor.stored_once}
+            stored_once = {**of_tape.stored_once, **of_recorder.stored_once}
             observed = {key: field for key, field in stored_once.items() if under_next(key) not in per_step}
             self._schema = Schema(observed | {key: field for key, field in per_step.items() if key not in observed})
         return self._schema
@@ -237,7 +246,7 @@ class Rollout:
         fields = {}
         if self._options.max_frames_per_traj is not None:
             fields[STEP_COUNT] = fields[under_next(STEP_COUNT)] = _STEP_COUNT
-        if self.actor.wants_is_init:
+        if self.recorder.wants_is_init:
             fields[IS_INIT] = fields[under_next(IS_INIT)] = _IS_INIT
         return fields
 

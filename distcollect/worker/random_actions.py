@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
+import torch
 from tensordict import TensorDictBase
 
 from distcollect.data.arrays import Arrays, Key, as_key, format_key, is_leaf, leaves, to_rows
@@ -12,13 +13,17 @@ from distcollect.data.spec_trees import bare_action_spec
 from distcollect.data.specs import TensorSpec
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.masks import set_random_actions
+from distcollect.util.seeding import PrivateGenerators
+
+_TRIAL_STEPS = 64
 
 
 class RandomPolicy:
     """Draws each action from `action_spec`, among those that the env's `"action_mask"` allows if it has one.
 
     Args:
-        action_spec: The spec to draw from: that of one env, or of the whole batch of envs.
+        action_spec: The spec to draw from: that of one env, or of the whole batch of envs. If the env would refuse
+            its values, a collector and `rollout` draw from the env's own spec, and say so once.
         action_key: Where the action goes when you call the policy yourself: pass the env's `action_key`. A collector
             and `rollout` put it where the env reads it, and warn if you name another key.
 
@@ -74,6 +79,22 @@ class RandomActions:
                 f"{format_key(self._key)}, which is where the env reads them",
                 stacklevel=1,
             )
+        if policy is not None and (misfit := self._misfit(env)):
+            self._spec, self._missing = env_spec, missing_dimensions(env_spec, self._size, env_spec)
+            if self._key != ("action",):
+                self._spec = bare_action_spec(self._spec, self._key)
+            warnings.warn(
+                f"the RandomPolicy's spec does not fit the env ({misfit}), so it draws from the env's", stacklevel=1
+            )
+
+    def _misfit(self, env: ArrayEnv) -> str | None:
+        """Why the env would refuse what the spec draws. Another library's spec can only be judged by its draws."""
+        try:
+            with PrivateGenerators(torch.device("cpu")):
+                env.decode(self.draw(_TRIAL_STEPS), leading_dims=2)
+        except ValueError as error:
+            return str(error).partition(", but is ")[0]  # the numbers would make each worker's warning another
+        return None
 
     def draw(self, steps: int) -> Arrays:
         """The actions under each key, as a policy would write them: [rows, steps, ...]."""

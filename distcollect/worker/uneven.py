@@ -24,7 +24,7 @@ class UnevenRollout(Rollout):
 
     def _rewind(self) -> None:
         if self._needs_reset:
-            self.actor.idle_rows = ()
+            self.recorder.rows.idle = ()
             #: Whether each row's trajectory began at a gap, in the middle of an episode.
             self._began_at_gap = np.zeros(self._tape.rows, bool)
         super()._rewind()
@@ -38,10 +38,10 @@ class UnevenRollout(Rollout):
 
     def _after_step(self, t: int, ended: Sequence[int]) -> bool:
         self._is_real[:, t] = True
-        if dummy_rows := list(self.actor.idle_rows):
+        if dummy_rows := list(self.recorder.rows.idle):
             self._is_real[dummy_rows, t] = False
             self._begin_trajectories(dummy_rows, t + 1)
-        self.actor.idle_rows = ended
+        self.recorder.rows.idle = ended
         self._real_steps += self._is_real[:, t]
         rows = list(ended)
         if t + 1 >= self._steps:
@@ -83,6 +83,6 @@ class UnevenRollout(Rollout):
         ends_now = self._began_at_gap & ended.any(axis=1)
         is_cut[ends_now, ended[ends_now].argmax(axis=1)] = True
         is_in_an_episode = self._is_real[:, self._taken - 1].copy()
-        is_in_an_episode[list(self.actor.idle_rows)] = False
+        is_in_an_episode[list(self.recorder.rows.idle)] = False
         self._began_at_gap = np.where(has_surplus, is_in_an_episode, self._began_at_gap & ~ends_now)
         return np.flatnonzero(is_cut).tolist()

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import InteractionType
 
-from distcollect.data.catalogue import BuiltPolicy
 from distcollect.data.exclusion import Exclusion
 from distcollect.data.fragment import WARM_UP, Fragment, pack
 from distcollect.data.group import Group
@@ -21,15 +21,18 @@ from distcollect.data.schema import Schema
 from distcollect.data.weights import Snapshot
 from distcollect.envs.creator import as_array_env
 from distcollect.envs.errors import FAILURES, env_raised, raised_by_env
+from distcollect.policy.acting import ActingPolicy, PolicyFactory
+from distcollect.policy.hooks import hook_that_raised
+from distcollect.policy.supply import BuiltPolicy
 from distcollect.util.devices import dump_result
+from distcollect.util.errors import headline
 from distcollect.util.generators import OwnGenerators
 from distcollect.util.hardware import require_device
 from distcollect.util.seeding import PrivateGenerators, seed_globals, spawn_seeds
-from distcollect.worker.actor import Actor
 from distcollect.worker.groups import GroupRollout
 from distcollect.worker.loop import Rollout
+from distcollect.worker.recorder import Recorder, choose_actor
 from distcollect.worker.uneven import UnevenRollout
-from distcollect.worker.weights import PolicyFactory, PolicyWeights
 
 #: Keeps the seeds of factories apart from those that the learner sends with a worker's first credit.
 _BUILD_STREAM = 0
@@ -55,7 +58,7 @@ class Worker:
         *,
         id: int,
         factory: Callable[[], Any] | bytes,
-        policy: PolicyWeights | PolicyFactory | bytes,
+        policy: ActingPolicy | PolicyFactory | bytes,
         device: torch.device,
         build_seed: Sequence[int],
         frames: int | None,
@@ -70,15 +73,15 @@ class Worker:
         [own_seed] = spawn_seeds(np.random.SeedSequence(entropy, spawn_key=(_BUILD_STREAM, id, *incarnations)), 1)
         seed_globals(own_seed)
         make_env = pickle.loads(factory) if isinstance(factory, bytes) else factory
-        source: PolicyWeights | PolicyFactory = pickle.loads(policy) if isinstance(policy, bytes) else policy
+        source: ActingPolicy | PolicyFactory = pickle.loads(policy) if isinstance(policy, bytes) else policy
         #: What the learner has to know about the policy, if a factory made it.
         self.built_policy: BuiltPolicy | None = None
         if isinstance(source, PolicyFactory):
-            source = source.build()
-            self.built_policy = source.describe()
+            source, self.built_policy = source.build()
             seed_globals(own_seed)
         self._policy = source
-        self._policy.to(self._device)
+        with self._policy:
+            self._policy.to(self._device)
         self._env = as_array_env(make_env())
         self._env.start()
         self.batch_size = tuple(self._env.batch_size)
@@ -94,17 +97,16 @@ class Worker:
         self._rollout: Rollout | None = None
         self._group_rollout: GroupRollout | None = None
         self._generators = OwnGenerators(None, seed=0)
-        #: The buffers that each group starts from.
-        self._buffers = self._policy.copy_buffers() if frames is None else {}
         self._version = 0
         self._reset_by_call = False
         self._previous_serial: int | None = None
         self._previous_schema: Schema | None = None
 
     def load_weights(self, *, version: int, tensors: Snapshot) -> None:
-        self._policy.restore_buffers(self._buffers, self._device)  # a version need not hold them all
-        self._policy.load(tensors, self._device)
-        self._buffers = self._policy.copy_buffers() if self._frames is None else {}
+        with self._policy:
+            self._policy.load(tensors)
+            if self._options.is_evaluation and self._options.exploration is InteractionType.DETERMINISTIC:
+                self._policy.evaluate()
         self._version = version
 
     def collect(
@@ -116,19 +118,22 @@ class Worker:
         """
         began = time.perf_counter()
         try:
-            if group is None:
-                recording = self._record_frames(random=random, seeds=seeds)
-            else:
-                assert seeds is not None
-                recording = self._record_group(group, random=random, seeds=seeds)
+            with self._policy:
+                if group is None:
+                    recording = self._record_frames(random=random, seeds=seeds)
+                else:
+                    assert seeds is not None
+                    recording = self._record_group(group, random=random, seeds=seeds)
         except FAILURES as error:
             if raised_by_env(error):
                 raise env_raised(error) from error
+            if hook := hook_that_raised(error, self._policy.networks):
+                raise RuntimeError(f"{hook} raised {headline(error)}") from error
             raise
         rollout, recorded = self._rollout or self._group_rollout, time.perf_counter()
         assert rollout is not None
         policy_seconds, rollout.policy_seconds = rollout.policy_seconds, 0.0
-        recording = self._exclusion.apply(recording, task_keys=rollout.actor.task_inputs.keys())
+        recording = self._exclusion.apply(recording, task_keys=rollout.recorder.task_inputs.keys())
         layout, data = pack(recording, self._compression, self._allocate)
         has_same_schema = recording.schema is self._previous_schema or recording.schema == self._previous_schema
         fragment = Fragment(
@@ -152,15 +157,17 @@ class Worker:
         if self._rollout is None:
             assert self._frames is not None
             loop = UnevenRollout if self._env.dummy_steps else Rollout
-            steps, actor = self._frames // self._env.rows, self._make_actor()
+            steps, recorder = self._frames // self._env.rows, self._make_recorder()
             # Indices pay only if no policy needs each image in colour, and only their changes are sent.
-            as_indices = self._env.palette_keys if actor.always_random and self._compression else ()
-            self._rollout = loop(env=self._env, actor=actor, steps=steps, options=self._options, as_indices=as_indices)
+            as_indices = self._env.palette_keys if recorder.always_random and self._compression else ()
+            self._rollout = loop(
+                env=self._env, recorder=recorder, steps=steps, options=self._options, as_indices=as_indices
+            )
         if seeds is not None:
             policy_seed, env_seed = seeds
             seed_globals(policy_seed, self._device)
             self._env.set_seed(env_seed)
-            self._generators = OwnGenerators(self._policy.policy, seed=policy_seed)
+            self._generators = OwnGenerators(self._policy.everything(), seed=policy_seed)
         disturbed = self._env.was_disturbed()
         if disturbed or self._reset_by_call or seeds is not None:
             self._rollout.reset_all()
@@ -172,23 +179,25 @@ class Worker:
         """The result depends on the group, its seeds and the version, and not on what this worker did before."""
         is_first = self._group_rollout is None
         if self._group_rollout is None:
-            self._group_rollout = GroupRollout(env=self._env, actor=self._make_actor(), options=self._options)
+            self._group_rollout = GroupRollout(env=self._env, recorder=self._make_recorder(), options=self._options)
         policy_seed, env_seed = seeds
         seed_globals(policy_seed, self._device)
         self._env.set_seed(env_seed)
         self._group_rollout.begin(group)
         if is_first:
-            with PrivateGenerators(self._device), OwnGenerators(self._policy.policy, seed=policy_seed):
+            with PrivateGenerators(self._device), OwnGenerators(self._policy.everything(), seed=policy_seed):
                 self._group_rollout.warm_up()
-            self._generators = OwnGenerators(self._policy.policy, seed=policy_seed)  # it may have made some just now
+            self._generators = OwnGenerators(
+                self._policy.everything(), seed=policy_seed
+            )  # it may have made some just now
         self._generators.reseed(policy_seed)
-        self._policy.restore_buffers(self._buffers, self._device)
-        with self._generators:
+        with self._policy.leaving_no_trace(), self._generators:
             return self._group_rollout.collect(random=random)
 
-    def _make_actor(self) -> Actor:
+    def _make_recorder(self) -> Recorder:
         counts_steps = self._options.max_frames_per_traj is not None
-        return Actor(self._env, self._policy.policy, device=self._device, counts_steps=counts_steps)
+        actor = choose_actor(self._env, self._policy.policy, device=self._device, pushed=self._policy.networks)
+        return Recorder(self._env, actor, counts_steps=counts_steps)
 
     def call(self, pickled: bytes) -> bytes:
         """Call a method of each env, given as a pickled `(name, args, kwargs)`, and pickle the list of results."""

@@ -60,3 +60,25 @@ def test_normalising_wrappers_draw_one_warning(kind, caplog, recwarn):
         next(running)
     said = caplog.text + "".join(str(warning.message) for warning in recwarn)
     assert said.count("RunningNorm and RewardScaler") == 1
+
+
+@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+def test_each_setting_of_one_method_is_repeated_in_the_order_of_use(kind):
+    class Tuned(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(gymnasium.make("CartPole-v1"))
+
+        def tune(self, **settings):
+            vars(self.unwrapped).update(settings)
+
+    with collector(kind, [Tuned], frames=2) as running:
+        running.configure_env("tune", gravity=1.0)
+        running.configure_env("tune", tau=0.5)
+        for name, value in (("gravity", 5.0), ("length", 2.0), ("gravity", 20.0), ("masspole", 3.0)):
+            running.configure_env("set_wrapper_attr", name, value)
+        running.configure_env("tune", masspole=4.0)
+        state = running.state_dict()
+    with collector(kind, [Tuned], frames=2) as running:
+        running.load_state_dict(state)
+        assert [running.call_env(name) for name in ("gravity", "length", "tau", "masspole")] == [[20], [2], [0.5], [4]]
+    assert len(state["env_configuration"]) == 6

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from distcollect.data.weights import Form, TensorStore
-from distcollect.transport import weight_parts
+from distcollect.transport import weights as transport
 from distcollect.transport.messages import Weights
-from distcollect.transport.shared_weights import SharedWeightsReceiver, open_shared
-from distcollect.transport.weight_parts import WeightsSender
+from distcollect.transport.weights import SharedWeightsReceiver, WeightsSender, open_shared
 
 
 def pusher():
@@ -26,7 +25,7 @@ def read(shared):
 
 
 def test_a_version_stays_whole_while_it_is_kept_and_its_room_is_used_again_afterwards(monkeypatch):
-    monkeypatch.setattr(weight_parts, "PART_BYTES", 100)
+    monkeypatch.setattr(transport, "PART_BYTES", 100)
     push = pusher()
     first = push(changing=torch.arange(100.0), frozen=torch.ones(3), empty=torch.ones(0))
     sizes = []

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from distcollect.data.weights import Form, TensorStore
-from distcollect.transport import weight_parts
+from distcollect.transport import weights as transport
 from distcollect.transport.messages import Weights
-from distcollect.transport.weight_parts import WeightsReceiver, WeightsSender
+from distcollect.transport.weights import WeightsReceiver, WeightsSender
 
 PART_BYTES = 100_000
 
@@ -33,7 +33,7 @@ class Connection:
 
 @pytest.mark.parametrize("seed", range(3))
 def test_versions_cross_two_hops_whole_whichever_are_skipped_and_never_change_afterwards(seed, monkeypatch):
-    monkeypatch.setattr(weight_parts, "PART_BYTES", PART_BYTES)
+    monkeypatch.setattr(transport, "PART_BYTES", PART_BYTES)
     draw, store = random.Random(seed), TensorStore()
     tensors = {f"of {size}": torch.zeros(size) for size in (0, 1, 7, 10_000, 20_000, 25_000, 50_000, 60_001)}
     to_node, to_worker, snapshot, in_use = Connection(), Connection(), {}, []

@@ -17,7 +17,8 @@ from distcollect.data.schema import Field, Role
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.errors import EnvRaised
 from distcollect.learner.assembly import Schemas
-from distcollect.worker.weights import PolicyWeights
+from distcollect.policy.acting import ActingPolicy
+from distcollect.policy.holdings import Holdings
 from distcollect.worker.worker import Worker
 from tests.fakes import Count, CountTD, echo, remember
 from tests.helpers import collect, collector, values
@@ -27,7 +28,7 @@ def fragments(factory, policy=None, *, frames=2, count=1):
     worker = Worker(
         id=0,
         factory=factory,
-        policy=PolicyWeights(policy),
+        policy=ActingPolicy(Holdings(policy)),
         device=torch.device("cpu"),
         build_seed=(0,),
         frames=frames,

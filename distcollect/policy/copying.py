@@ -12,11 +12,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from distcollect.policy.finder import ModuleFinder
+from distcollect.policy.tensors import copies_of_unusual
 from distcollect.util import compat
 from distcollect.util.module_pickling import script_tensors, share_tensors
 from distcollect.util.pickling import Pickler
-from distcollect.worker.modules import ModuleFinder
-from distcollect.worker.tensors import copies_of_unusual
 
 T = TypeVar("T")
 

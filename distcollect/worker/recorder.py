@@ -1,73 +1,63 @@
-"""Calls the policy on a tape's observations, and records what it writes."""
+"""Gives an actor a tape's observations, and records what it returns."""
 
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
-from distcollect.data.arrays import (
-    Arrays,
-    Key,
-    as_key,
-    blank,
-    format_key,
-    leaves,
-    nest,
-    own_copy,
-    same_values,
-    to_rows,
-    to_tensor,
-)
+from distcollect.data.arrays import Arrays, Key, blank, format_key, own_copy, same_values
 from distcollect.data.keys import FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_COUNT, under_next
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.errors import clear_blame
 from distcollect.envs.tape import Tape
-from distcollect.util import compat
-from distcollect.worker.carried import CarriedInputs
+from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
+from distcollect.policy.local_actor import LocalActor
+from distcollect.policy.networks import Networks
 from distcollect.worker.legal_actions import LegalActions
-from distcollect.worker.policies import PlainPolicy, Policy, asks_for, is_plain, output_rows
 from distcollect.worker.random_actions import RandomActions, RandomPolicy
 
 
-class Actor:
-    """Chooses the actions of every row, and keeps a column for each entry that the policy writes.
+def keys_of(env: ArrayEnv) -> EnvKeys:
+    return EnvKeys(
+        batch_size=tuple(env.batch_size),
+        observations=list(env.schema.stored_once),
+        action=env.decode.key,
+        state=set(env.schema.keys_with(Role.STATE)),
+        outcomes={*FLAGS, NEXT_DONE, NEXT_REWARD, *env.schema.per_step},
+        groups=env.schema.groups,
+    )
 
-    What a policy writes under "next" is its recurrent state: the actor hands it back at the root on the next step.
-    Its other entries at the root, except for actions, come back too if it reads them.
+
+def choose_actor(
+    env: ArrayEnv, policy: Policy | None, *, device: torch.device, pushed: Networks | None
+) -> Actor | RandomActions:
+    """What acts for `policy`. The other arguments are those of `LocalActor`."""
+    if policy is None or type(policy) is RandomPolicy:
+        return RandomActions(env, policy)
+    return LocalActor(policy, keys=keys_of(env), device=device, pushed=pushed)
+
+
+class Recorder:
+    """Gets the actions of every row, and keeps a column for each entry that the policy writes.
+
+    What a policy writes under "next" is its recurrent state, which comes back at the root on the next step. Its other
+    entries at the root, except for actions, come back too if it reads them.
     """
 
-    def __init__(self, env: ArrayEnv, policy: Policy | None, *, device: torch.device, counts_steps: bool) -> None:
-        self._env, self._device, self._counts_steps = env, device, counts_steps
-        self._size = tuple(env.batch_size)
-        self._random = RandomActions(env, policy if type(policy) is RandomPolicy else None)
-        self._legal = LegalActions(env, idle_rows=lambda: self.idle_rows)
-        self.always_random = policy is None or type(policy) is RandomPolicy
-        self._policy = cast(Any, policy)
-        #: Calls the policy on arrays, once it is known to need no TensorDict.
-        self._direct: Callable[[Arrays], Arrays] | None = None
-        if is_plain(policy):
-            self._direct = PlainPolicy(
-                self._policy,
-                observation_keys=list(env.schema.stored_once),
-                action_key=env.decode.key,
-                batch_size=self._size,
-                device=device,
-            )
-        self._carried = CarriedInputs(self._policy, batch_size=self._size, device=device)
+    def __init__(self, env: ArrayEnv, actor: Actor | RandomActions, *, counts_steps: bool) -> None:
+        self._env, self._counts_steps = env, counts_steps
+        self.always_random = isinstance(actor, RandomActions)
+        self._actor = Actor() if isinstance(actor, RandomActions) else actor
+        self._random = actor if isinstance(actor, RandomActions) else RandomActions(env, None)
+        self.rows = Rows()
+        self._legal = LegalActions(env, idle_rows=lambda: self.rows.idle)
         #: Whether `is_init` is an input on every step, and is recorded.
-        self.wants_is_init = asks_for(policy, IS_INIT) and IS_INIT not in env.schema.fields
-        self._flags = {flag: torch.zeros((*self._size, 1), dtype=torch.bool) for flag in FLAGS}
-        self._env_state = set(env.schema.keys_with(Role.STATE))
-        #: The rewards and flags, which are the env's to give whatever a policy writes there.
-        self._ignored = {*FLAGS, NEXT_DONE, NEXT_REWARD, *env.schema.per_step}
+        self.wants_is_init = self._actor.reads_is_init and IS_INIT not in env.schema.fields
+        self._env_state = env.schema.keys_with(Role.STATE)
         #: What the policy wrote, and its recurrent inputs: [rows, steps, ...].
         self.columns: Arrays = {}
         #: The fields of `columns`. Recurrent state has one field for its two columns, and is sent once.
@@ -77,8 +67,6 @@ class Actor:
         #: The recurrent state that the next step starts from, by its key at the root: [rows, ...].
         self._state: Arrays = {}
         self.recurrent = False
-        #: The rows whose next action the env will ignore.
-        self.idle_rows: Sequence[int] = ()
         #: The entries of the running episodes' tasks, which are inputs on every step: [rows, ...].
         self.task_inputs: Arrays = {}
 
@@ -94,16 +82,20 @@ class Actor:
                 self.learn_keys(tape, episode_start)
             for column in (*self.columns.values(), *self._state.values()):
                 column[...] = blank((), column.dtype)
-            self._carried.previous_step = None
+            self.rows.previous_step = None
             self._env.decode.rewrite(actions, self.columns)
         drawn = self._env.decode({key: self.columns[key].swapaxes(0, 1) for key in actions}, leading_dims=2)
         return self._legal.among(drawn, tape=tape, columns=self.columns, episode_start=episode_start)
 
     def learn_keys(self, tape: Tape, episode_start: np.ndarray) -> None:
         """Call the policy once without using its actions, so that the warm-up has the keys that it writes."""
-        idle_rows, self.idle_rows = self.idle_rows, range(tape.rows)
-        self.act(tape, 0, episode_start)
-        self.idle_rows = idle_rows
+        idle, self.rows.idle = self.rows.idle, range(tape.rows)
+        state = {key: own_copy(tape.obs[key][:, 0]) for key in self._env_state}
+        with self._actor.trial():
+            self.act(tape, 0, episode_start)
+        for key, values in state.items():  # which the policy may have set
+            tape.obs[key][:, 0] = values
+        self.rows.idle = idle
 
     def act(self, tape: Tape, t: int, episode_start: np.ndarray) -> Any:
         """The decoded actions for step `t`. Each row's episode began on step `episode_start` of the tape."""
@@ -117,59 +109,23 @@ class Actor:
             inputs[IS_INIT] = (episode_start == t)[:, None]
         if self._counts_steps:
             inputs[STEP_COUNT] = (t - episode_start)[:, None]
+        rows = self.rows
+        rows.step, rows.episode_start = t, episode_start
         try:
-            written = self._direct(inputs) if self._direct else self._call(tape, t, inputs, episode_start)
+            written = self._actor.act(inputs, rows)
         except BaseException as error:
             clear_blame(error)
             raise
-        actions = self._env.decode(written, 1, self.idle_rows)
+        rows.previous_step = t
+        for key in self._env_state:
+            if key in written:
+                tape.put_rows(key, slice(0, tape.rows), t, written.pop(key))
+        actions = self._env.decode(written, 1, rows.idle)
         if not self.columns:
+            self.wants_is_init |= self._actor.reads_is_init and IS_INIT not in inputs
             self._allocate(tape, written, inputs)
         self._record(tape, t, written)
         return actions
-
-    def _call(self, tape: Tape, t: int, inputs: Arrays, episode_start: np.ndarray) -> Arrays:
-        """Call the policy on a TensorDict, and return the entries that it added."""
-        given = {key: to_tensor(rows.reshape(self._size + rows.shape[1:])) for key, rows in inputs.items()}
-        td = nest(given | self._flags, self._size, groups=self._env.schema.groups)
-        if self._device.type != "cpu":
-            td = td.to(self._device)
-            given = dict(leaves(td))
-        result = self._carried.call(td, t, episode_start)
-        self._carried.previous_step = t
-        if result is None:  # it wrote in place
-            result = td
-        if not isinstance(result, TensorDictBase):
-            raise TypeError(
-                f"the policy returned a {type(result).__name__}: it must return a TensorDict, "
-                "or be a plain nn.Module from observation to action"
-            )
-        first_call = not self.columns
-        written = {}
-        for key, value in leaves(result):
-            if key in self._ignored or (key == IS_INIT and self._carried.gives_is_init):
-                continue
-            if key not in inputs:
-                written[key] = to_rows(key, value, self._size)
-            elif key in self._env_state:
-                tape.put_rows(key, slice(0, tape.rows), t, to_rows(key, value, self._size))
-            elif first_call and isinstance(value, torch.Tensor) and not value.equal(given[key]):
-                warnings.warn(f"the policy overwrote {format_key(key)}, but batches keep the env's value", stacklevel=1)
-        if first_call:
-            self.wants_is_init |= self._carried.reads_is_init and IS_INIT not in inputs
-            if self._device.type == "cpu" and len(self._size) <= 1:
-                keys = _direct_keys(self._policy, inputs, written)
-                self._direct = keys and partial(self._call_directly, *keys)
-        return written
-
-    def _call_directly(self, in_keys: list[Key], out_key: Key, inputs: Arrays) -> Arrays:
-        """What a bare `TensorDictModule` would do, without the TensorDict, which costs as much as a small network."""
-        output = self._policy.module(
-            *[to_tensor(inputs[key] if self._size else inputs[key][0, ...]) for key in in_keys]
-        )
-        if not isinstance(output, torch.Tensor):
-            return output_rows(out_key, output[0] if isinstance(output, tuple) else output, self._size)
-        return {out_key: to_rows(out_key, output, self._size)}
 
     def _allocate(self, tape: Tape, written: Arrays, inputs: Arrays) -> None:
         """Make the columns, from what the policy wrote on its first call."""
@@ -187,12 +143,13 @@ class Actor:
                 self.columns[key][:, 0] = tape.obs[key][:, 0]
         self._outputs = {key: self.columns[key] for key in written}
         self._describe_columns()
-        self._carry_outputs(tape)
+        self._carry_outputs()
 
-    def _carry_outputs(self, tape: Tape) -> None:
+    def _carry_outputs(self) -> None:
         actions = self._env.decode.group_dims
-        carried = {key: column for key, column in self._outputs.items() if key[0] != "next" and key not in actions}
-        self._carried.carry(carried, other_inputs=[*tape.obs, *self._state, *self.task_inputs])
+        self.rows.carried = {
+            key: each for key, each in self._outputs.items() if key[0] != "next" and key not in actions
+        }
 
     def _add_column(self, tape: Tape, key: Key, value: np.ndarray) -> None:
         if key[0] == "collector":
@@ -247,12 +204,3 @@ class Actor:
                 raise ValueError(
                     f"the policy wrote {format_key(under_next(key))}, which the env's step gives: use another key"
                 )
-
-
-def _direct_keys(policy: Any, inputs: Arrays, written: Arrays) -> tuple[list[Key], Key] | None:
-    """The keys of a policy that only passes tensors through a network, judged by its first call."""
-    if not compat.only_calls_its_module(policy):
-        return None
-    in_keys, out_keys = (list(map(as_key, keys)) for keys in (policy.in_keys, policy.out_keys_source))
-    tensors = all(key in inputs and inputs[key].dtype.kind != "O" for key in in_keys)
-    return (in_keys, out_keys[0]) if tensors and len(out_keys) == 1 and out_keys == list(written) else None

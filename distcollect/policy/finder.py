@@ -36,10 +36,3 @@ class ModuleFinder(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         return self.reduce_or_skip(obj)
-
-
-def modules_of(policy: Any) -> list[nn.Module]:
-    """The modules that a policy is made of, or that a function refers to."""
-    if isinstance(policy, nn.Module):
-        return list(policy.modules())
-    return [thing for thing in ModuleFinder(policy).found.values() if isinstance(thing, nn.Module)]

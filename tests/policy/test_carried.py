@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 import distcollect as dc
-from distcollect.worker.carried import CarriedInputs
+from distcollect.policy.tensordict_actor import TensorDictActor
 from tests.fakes import Count, CountTD, echo
 from tests.helpers import assert_equal, collect, collector, rows, sampled, streams, values
 
@@ -133,7 +133,7 @@ def test_an_entry_that_is_read_may_be_left_as_it_is_but_one_that_is_forgotten_is
 
 
 def test_nothing_is_made_for_a_policy_that_does_not_read_it(monkeypatch):
-    monkeypatch.setattr(CarriedInputs, "_entries", None)
+    monkeypatch.setattr(TensorDictActor, "_entries", None)
     [batch] = collect("in-process", Count, lambda td: echo(td).set("value", td["observation"]), frames=4)
     assert values(batch, "value") == [1, 2, 3, 1] and "is_init" not in batch
 

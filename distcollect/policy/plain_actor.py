@@ -1,4 +1,4 @@
-"""The forms that a policy may take."""
+"""Calls networks that take tensors, without the TensorDict, which costs as much as a small network."""
 
 from __future__ import annotations
 
@@ -13,19 +13,14 @@ from tensordict.nn import InteractionType, TensorDictModule
 from tensordict.nn.probabilistic import interaction_type
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
-from distcollect.data.arrays import Arrays, Key, Shape, as_key, flatten, nest, to_rows, to_tensor
+from distcollect.data.arrays import Arrays, Key, Shape, flatten, nest, to_rows, to_tensor
+from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
+from distcollect.policy.saved_state import SavedState
 from distcollect.util import compat
-
-Policy = Callable[..., Any]
 
 _ACTION_LOG_PROB: Key = ("action_log_prob",)
 #: What torch's layers, and the checks that people write, raise for an input that lacks a batch dimension.
 _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
-
-
-def asks_for(policy: Policy | None, key: Key) -> bool:
-    """Whether `key` is among the policy's `in_keys`."""
-    return key in map(as_key, getattr(policy, "in_keys", ()))
 
 
 def is_plain(policy: Any) -> bool:
@@ -41,18 +36,14 @@ def is_plain(policy: Any) -> bool:
     return first is None or not (first.name in ("td", "tensordict") or "TensorDict" in str(first.annotation))
 
 
-class PlainPolicy:
+class PlainActor(Actor):
     """Calls a plain module on the observation, and names its outputs."""
 
     def __init__(
-        self,
-        module: Policy,
-        *,
-        observation_keys: Sequence[Key],
-        action_key: Key,
-        batch_size: Shape,
-        device: torch.device,
+        self, module: Policy, *, keys: EnvKeys, device: torch.device, save_state: Callable[[], SavedState]
     ) -> None:
+        action_key, observation_keys = keys.action, keys.observations
+        _refuse_unscaled_actions(module)
         if not action_key:
             raise TypeError(
                 "a plain nn.Module gives one action tensor, but the env takes several: "
@@ -60,20 +51,20 @@ class PlainPolicy:
             )
         names = [(*group, name) for group in ((), action_key[:-1]) for name in ("observation", "pixels")]
         usual = [key for key in names if key in observation_keys]
-        keys = usual[:1] or observation_keys
-        if len(keys) != 1:
+        taken = usual[:1] or observation_keys
+        if len(taken) != 1:
             raise TypeError(
-                f"a plain nn.Module takes one observation tensor, but the env gives {list(keys)}: "
+                f"a plain nn.Module takes one observation tensor, but the env gives {list(taken)}: "
                 "wrap it in a TensorDictModule with the in_keys that it needs"
             )
-        self._module, self._observation_key, self._action_key = module, keys[0], action_key
-        self._size = batch_size
+        self._module, self._observation_key, self._action_key = module, taken[0], action_key
+        self._size, self._save_state = keys.batch_size, save_state
         self._device = None if device.type == "cpu" else device
-        self._may_need_a_batch = not batch_size
+        self._may_need_a_batch = not keys.batch_size
 
-    def __call__(self, inputs: Arrays) -> Arrays:
-        rows = inputs[self._observation_key]
-        output = self._find_batch_size(rows) if self._may_need_a_batch else self._forward(rows, self._size)
+    def act(self, inputs: Arrays, rows: Rows) -> Arrays:
+        observed = inputs[self._observation_key]
+        output = self._find_batch_size(observed) if self._may_need_a_batch else self._forward(observed, self._size)
         if type(output) is torch.Tensor:
             return {self._action_key: to_rows(self._action_key, output, self._size)}
         action, *others = output if isinstance(output, tuple) else (output,)
@@ -96,15 +87,42 @@ class PlainPolicy:
 
     def _find_batch_size(self, rows: np.ndarray) -> Any:
         """The first call, for a single env. A module that refuses one observation gets a batch of one from now on."""
-        self._may_need_a_batch = False
+        self._may_need_a_batch, before = False, self._save_state()
         try:
             return self._forward(rows.copy(), ())
         except _SHAPE_ERRORS:
+            before.restore()
             with contextlib.suppress(*_SHAPE_ERRORS):
                 output = self._forward(rows, (1,))
                 self._size = (1,)
                 return output
             raise
+
+
+def _refuse_unscaled_actions(module: Any) -> None:
+    """Stable-Baselines3's SAC and TD3 act from -1 to 1, and only their `predict` scales that to the env's bounds."""
+    is_squashed = getattr(module, "squash_output", False) and hasattr(module, "unscale_action")
+    if is_squashed and ((module.action_space.low != -1).any() or (module.action_space.high != 1).any()):
+        raise ValueError(
+            f"the forward of {type(module).__name__} gives actions from -1 to 1, not within {module.action_space}: "
+            "pass a module whose forward returns policy.predict(observation.numpy())[0]"
+        )
+
+
+class DirectActor(Actor):
+    """Does what a bare `TensorDictModule` with one output would do."""
+
+    def __init__(self, policy: Any, *, in_keys: Sequence[Key], out_key: Key, batch_size: Shape) -> None:
+        self._policy, self._in_keys, self._out_key, self._size = policy, in_keys, out_key, batch_size
+
+    def act(self, inputs: Arrays, rows: Rows) -> Arrays:
+        key, size = self._out_key, self._size
+        output = self._policy.module(
+            *[to_tensor(inputs[each] if size else inputs[each][0, ...]) for each in self._in_keys]
+        )
+        if not isinstance(output, torch.Tensor):
+            return output_rows(key, output[0] if isinstance(output, tuple) else output, size)
+        return {key: to_rows(key, output, size)}
 
 
 def output_rows(key: Key, value: Any, batch_size: Shape) -> Arrays:

@@ -1,4 +1,4 @@
-"""Hands a policy what it wrote at the root on its last step, and `is_init`, once it looks for them.
+"""Calls a policy on a TensorDict, which has what it wrote at the root on its last step, and `is_init`, if it looks.
 
 Policies do not declare these inputs: TorchRL's Ornstein-Uhlenbeck module does not, and a function cannot. So the
 policy's TensorDict makes them when they are first asked for, and those that nobody reads are never made.
@@ -7,7 +7,7 @@ policy's TensorDict makes them when they are first asked for, and those that nob
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -15,55 +15,103 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from distcollect.data.arrays import Arrays, Key, Shape, as_key, blank, nest, own_copy, to_array, to_tensor
-from distcollect.data.keys import IS_INIT
+from distcollect.data.arrays import (
+    Arrays,
+    Key,
+    as_key,
+    blank,
+    format_key,
+    leaves,
+    nest,
+    own_copy,
+    to_array,
+    to_rows,
+    to_tensor,
+)
+from distcollect.data.keys import FLAGS, IS_INIT
+from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, asks_for
+from distcollect.policy.parts import Parts
+from distcollect.policy.plain_actor import DirectActor
+from distcollect.policy.saved_state import SavedState
 from distcollect.util import compat
-from distcollect.worker.modules import modules_of
-from distcollect.worker.policies import Policy, asks_for
 
 (_IS_INIT,) = IS_INIT
 
 
-class CarriedInputs:
-    """Calls a policy on a TensorDict, to which it adds the inputs that the policy turns out to read.
+class TensorDictActor(Actor):
+    """Returns the entries that the policy added, and those of the env's state.
 
-    An input goes by the first part of its key, its name, so that a nested group comes as a whole.
+    An input that is made on demand goes by the first part of its key, its name, so that a nested group comes whole.
     """
 
-    def __init__(self, policy: Policy, *, batch_size: Shape, device: torch.device) -> None:
-        self._policy, self._size, self._device = policy, batch_size, device
-        #: The actor's columns of the entries to carry: [rows, steps, ...].
-        self._columns: Arrays = {}
-        #: The step of those columns that was written last, or None if they hold nothing to go on from.
-        self.previous_step: int | None = None
+    def __init__(
+        self, policy: Policy, *, keys: EnvKeys, device: torch.device, save_state: Callable[[], SavedState]
+    ) -> None:
+        self._policy, self._keys, self._size, self._device = policy, keys, keys.batch_size, device
+        self._save_state = save_state
+        self._flags = {flag: torch.zeros((*self._size, 1), dtype=torch.bool) for flag in FLAGS}
+        self._rows = Rows()
+        #: What `rows.carried` was when the names below were last brought up to date.
+        self._carried: Arrays = {}
         #: The names that the policy gets on every call, and those that wait until it asks.
         self._given: set[str] = set()
         self._waiting: set[str] = {_IS_INIT}
         #: The compiler would trace the lookups, so a compiled policy gets everything from the start.
         self._is_compiled = compat.has_compiled_parts(policy)
         self._calls = 0
-        #: Whether the policy's first call showed that it uses `is_init`.
-        self.reads_is_init = False
-        #: The step that is being taken, and the step on which each row's episode began.
-        self._now: tuple[int, np.ndarray] = (0, np.empty(0))
+
+    def act(self, inputs: Arrays, rows: Rows) -> Arrays:
+        self._rows = rows
+        if self._calls and rows.carried is not self._carried:
+            self._carry(rows.carried, other_inputs=inputs)
+        given = {key: to_tensor(values.reshape(self._size + values.shape[1:])) for key, values in inputs.items()}
+        td = nest(given | self._flags, self._size, groups=self._keys.groups)
+        if self._device.type != "cpu":
+            td = td.to(self._device)
+            given = dict(leaves(td))
+        result = self._call(td)
+        if result is None:  # it wrote in place
+            result = td
+        if not isinstance(result, TensorDictBase):
+            raise TypeError(
+                f"the policy returned a {type(result).__name__}: it must return a TensorDict, "
+                "or be a plain nn.Module from observation to action"
+            )
+        outputs, outcomes = {}, self._keys.outcomes
+        for key, value in leaves(result):
+            if key in outcomes or (key == IS_INIT and self._gives_is_init):
+                continue
+            if key not in inputs or key in self._keys.state:
+                outputs[key] = to_rows(key, value, self._size)
+            elif self._calls == 1 and isinstance(value, torch.Tensor) and not value.equal(given[key]):
+                warnings.warn(f"the policy overwrote {format_key(key)}, but batches keep the env's value", stacklevel=1)
+        return outputs
+
+    def shortcut(self, inputs: Arrays, outputs: Arrays) -> Actor | None:
+        """A quicker actor, if the first call shows that the policy only passes tensors through a network."""
+        policy: Any = self._policy
+        if self._device.type != "cpu" or len(self._size) > 1 or not compat.only_calls_its_module(policy):
+            return None
+        in_keys, out_keys = (list(map(as_key, keys)) for keys in (policy.in_keys, policy.out_keys_source))
+        takes_tensors = all(key in inputs and inputs[key].dtype.kind != "O" for key in in_keys)
+        if takes_tensors and len(out_keys) == 1 and out_keys == [key for key in outputs if key not in inputs]:
+            return DirectActor(policy, in_keys=in_keys, out_key=out_keys[0], batch_size=self._size)
+        return None
 
     @property
-    def gives_is_init(self) -> bool:
-        return _IS_INIT in self._given and IS_INIT not in self._columns
+    def _gives_is_init(self) -> bool:
+        return _IS_INIT in self._given and IS_INIT not in self._carried
 
-    def carry(self, columns: Arrays, *, other_inputs: Iterable[Key]) -> None:
-        """Carry the entries of `columns` from now on."""
-        self._columns = columns
-        names = {key[0] for key in columns}
+    def _carry(self, carried: Arrays, *, other_inputs: Arrays) -> None:
+        self._carried = carried
+        names = {key[0] for key in carried}
         present = {key[0] for key in other_inputs}
         self._given |= names & present  # a lookup inside a group that is there anyway would go unnoticed
         self._waiting = (self._waiting | names) - self._given
         if _IS_INIT in present:
             self._waiting.discard(_IS_INIT)
 
-    def call(self, td: TensorDictBase, t: int, episode_start: np.ndarray) -> Any:
-        """What the policy returns for step `t`."""
-        self._now = t, episode_start
+    def _call(self, td: TensorDictBase) -> Any:
         if self._is_compiled and self._waiting:
             self._given |= self._waiting
             self._waiting = set()
@@ -79,20 +127,21 @@ class CarriedInputs:
             result = compat.call_with_lazy_entries(self._policy, td, self._waiting, self._make, asked)
         else:
             result = self._try_new_inputs(td, asked)
-        if self._calls == 1 and self.gives_is_init:
+        if self._calls == 1 and self._gives_is_init:
             # A recurrent module reads from a reshaped copy, where nothing sees what it asks for.
             self.reads_is_init = _IS_INIT in asked or any(asks_for(module, IS_INIT) for module in self._modules)
         return result
 
     def _try_new_inputs(self, td: TensorDictBase, asked: set[str]) -> Any:
         """Call the policy. If it takes every entry for an observation, and so fails on the new ones, withhold them."""
-        spare, waiting = td.clone(), set(self._waiting)
+        spare, waiting, before = td.clone(), set(self._waiting), self._save_state()
         try:
             return compat.call_with_lazy_entries(self._policy, td, self._waiting, self._make, asked)
         except Exception as error:
             unasked = (waiting & self._given) - asked
             if not unasked:
                 raise
+            before.restore()
             self._given -= waiting
             self._waiting = waiting - unasked
             try:
@@ -110,15 +159,14 @@ class CarriedInputs:
         return nest(self._entries(name), self._size).get(name).to(self._device)
 
     def _entries(self, name: str) -> dict[Key, Any]:
-        t, episode_start = self._now
-        starts = episode_start == t
-        rows = {key: self._last_written(key, starts) for key in self._columns if key[0] == name}
+        starts = self._rows.starts()
+        rows = {key: self._last_written(key, starts) for key in self._carried if key[0] == name}
         rows = rows or {IS_INIT: starts[:, None]}
         return {key: to_tensor(values.reshape(self._size + values.shape[1:])) for key, values in rows.items()}
 
     def _last_written(self, key: Key, starts: np.ndarray) -> np.ndarray:
-        values = own_copy(self._columns[key][:, self.previous_step or 0])
-        if self.previous_step is None:
+        values = own_copy(self._carried[key][:, self._rows.previous_step or 0])
+        if self._rows.previous_step is None:
             starts = np.ones_like(starts)
         if starts.any():
             values[starts] = blank((), values.dtype)
@@ -128,7 +176,7 @@ class CarriedInputs:
 
     @cached_property
     def _modules(self) -> list[torch.nn.Module]:
-        return modules_of(self._policy)
+        return [part.thing for part in Parts(self._policy).all if isinstance(part.thing, torch.nn.Module)]
 
     @cached_property
     def _noise(self) -> dict[Key, Callable[[torch.Tensor], torch.Tensor]]:

@@ -1,13 +1,15 @@
 """Stable-Baselines3's policies, as plain modules, act as they do in a loop written by hand."""
 
+import re
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
 
 import distcollect as dc
-from tests.helpers import collect, collector, rows
+from tests.helpers import ROOT, collect, collector, rows
 from tests.worker.third_party import Walk
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
@@ -91,3 +93,27 @@ def test_a_policy_for_dict_observations_needs_its_keys():
         out_keys=["action", "output_1", "output_2"],
     )
     assert_same(collect("dist-sync", dc.SerialEnv(1, make), wrapped, frames=STEPS)[0], by_hand(make(), policy))
+
+
+@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+@pytest.mark.parametrize("algorithm", ["SAC", "TD3", "PPO"])
+def test_the_manuals_adapter_acts_as_predict_does(algorithm, kind):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/batches.md").read_text(), re.S)
+    exec(next(block for block in blocks if "class Predict" in block), manual := {"__name__": "__main__"})
+    make = partial(gymnasium.make, "Pendulum-v1")  # whose actions are from -2 to 2
+    policy = policy_of(algorithm, make())
+    with collector(kind, [make], manual["Predict"](policy), frames=STEPS, exploration_type="deterministic") as running:
+        for _ in range(2):
+            [row] = rows(next(running))
+            expected, _ = policy.predict(row["observation"].numpy(), deterministic=True)
+            assert torch.allclose(row["action"], torch.from_numpy(expected), atol=1e-5)
+            for parameter in policy.parameters():
+                parameter.data *= 5
+            running.update_policy_weights_()
+    assert row["action"].abs().max() > 1
+
+
+def test_a_policy_whose_actions_need_rescaling_is_refused_without_it():
+    make = partial(gymnasium.make, "Pendulum-v1")
+    with pytest.raises(dc.WorkerError, match="gives actions from -1 to 1, not within Box.*predict"):
+        collect("in-process", make, policy_of("SAC", make()), frames=1)

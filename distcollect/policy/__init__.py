@@ -1,0 +1,1 @@
+"""What a policy holds, and how it is called."""

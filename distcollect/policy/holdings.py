@@ -1,0 +1,181 @@
+"""What a policy holds: its tensors by name, its plain values and its modes.
+
+Where those lie is settled once. What lies there is looked up whenever it is asked for, since a script may put a new
+object in the place of an old one.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from distcollect.data import plain
+from distcollect.policy import networks as nets
+from distcollect.policy.entries import MISSING, Path, Step, entries, follow
+from distcollect.policy.finder import ModuleFinder
+from distcollect.policy.networks import Network, Networks
+from distcollect.policy.parts import Part, Parts
+from distcollect.util import compat
+from distcollect.util.script import is_users_own
+
+
+@dataclass(kw_only=True)
+class Variable:
+    """An entry of `owner`, with a value for it."""
+
+    owner: Any
+    step: Step
+    value: Any
+
+
+class Holdings:
+    """The one description of a policy, which pushes, checkpoints and the workers' copies all go by."""
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+        self.parts = Parts(policy)
+        #: The variables of imported code that hold networks. A pickle of the policy leaves them behind.
+        self.imported = list(self._imported_networks())
+        #: The networks that are in that pickle, in its order.
+        self._pickled = list(ModuleFinder(policy).found.values())
+        beyond = ModuleFinder([variable.value for variable in self.imported]).found.values()
+        #: Where each network lies. One that no path leads to, as in a set, stands here itself.
+        self._places = self._name_networks({id(each): each for each in (*self._pickled, *beyond)}.values())
+        self._kinds = {
+            (part, step): kind
+            for part in self.parts.all
+            for step, value in self.parts.counted(part, part.thing).items()
+            if (kind := _kind(value)) is not None
+        }
+        if any(map(nn.parameter.is_lazy, self.tensors().values())):
+            raise ValueError("policy has uninitialised lazy parameters: call it once before making the collector")
+
+    def _imported_networks(self) -> Iterator[Variable]:
+        for part in self.parts.all:
+            for step, value in entries(part.thing).items() if part.is_imported else ():
+                is_reached = step in part.children or (id(value) in self.parts.paths and self.parts.names(step))
+                if is_reached and ModuleFinder(value).found:
+                    yield Variable(owner=part.thing, step=step, value=value)
+
+    def _name_networks(self, found: Iterable[Network]) -> dict[str, Path | Network]:
+        paths = self.parts.paths
+        others = [each for each in nets.outermost(found) if each is not self.policy]
+        places: dict[str, Path | Network] = {"": ()} if isinstance(self.policy, nn.Module) else {}
+        if not places and len(others) == 1 and isinstance(others[0], nn.Module):
+            return {"": paths.get(id(others[0]), others[0])}
+        for network in sorted(others, key=lambda each: str(paths.get(id(each), "~"))):
+            path = paths.get(id(network))
+            name = "unnamed" if path is None else format_path(path)
+            while name in places:
+                name += "_"
+            places[name] = network if path is None else path
+        return places
+
+    # Tensors and modes.
+
+    def networks(self) -> Networks:
+        found = {
+            name: functools.reduce(follow, place, self.policy) if isinstance(place, tuple) else place
+            for name, place in self._places.items()
+        }
+        for name, network in found.items():
+            if not isinstance(network, Network):
+                raise _changed(self._places[name])  # type: ignore[arg-type]
+        return found
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return nets.tensors_of(self.networks())
+
+    def in_eval_mode(self) -> set[str]:
+        return {name for name, module in nets.modules_of(self.networks()).items() if not module.training}
+
+    @functools.cached_property
+    def main(self) -> str | None:
+        """The network that a pushed module or state dict stands for: the policy, or the one that is in its pickle."""
+        if "" in self._places:
+            return ""
+        pickled = nets.outermost(self._pickled)
+        is_alone = len(pickled) == 1 and isinstance(pickled[0], nn.Module)
+        return next((name for name, each in self.networks().items() if is_alone and each is pickled[0]), None)
+
+    def main_path(self) -> Path | None:
+        place = None if self.main is None else self._places[self.main]
+        return place if isinstance(place, tuple) else None
+
+    def unregistered(self) -> set[str]:
+        """The tensors that a whole state dict lacks, such as those of modules in a plain list or in imported code."""
+        listed = self._pickled if self.main is None else [self.networks()[self.main]]
+        ids = {id(tensor) for network in listed for tensor in nets.tensors_of({"any": network}).values()}
+        return {name for name, tensor in self.tensors().items() if id(tensor) not in ids}
+
+    def numbered(self) -> Networks:
+        """The networks beside the policy itself as checkpoints of formats 1 and 2 name them, by the pickle's order."""
+        known = set(map(id, nets.parts_of(self.policy))) if isinstance(self.policy, nn.Module) else set()
+        numbered: dict[str, Network] = {}
+        for network in self._pickled:
+            if id(network) not in known:
+                numbered[f"closure{len(numbered)}"] = network
+                known.update(map(id, nets.parts_of(network)))
+        return numbered
+
+    # Plain values.
+
+    def values(self) -> dict[Path, Any]:
+        """Raises a `ValueError` if the script has changed something that acts and is no plain value."""
+        found: dict[Path, Any] = {}
+        weight_ids = set(map(id, self.tensors().values()))
+        things = dict.fromkeys(self.parts.all[:1], self.policy)
+        for part in self.parts.all:  # each comes after the one that holds it
+            if (thing := things.get(part, MISSING)) is MISSING:
+                continue
+            held = self.parts.counted(part, thing)
+            for step, child in part.children.items():
+                if child.path == (*part.path, step):
+                    value = held[step] if step in held else follow(thing, step)
+                    things[child] = (
+                        value if type(compat.uncompiled(value)) is type(compat.uncompiled(child.thing)) else MISSING
+                    )
+            for step, value in held.items():
+                if not plain.is_plain(value, weight_ids=weight_ids):
+                    self._require_same_kind(part, step, value)
+                elif not (part.is_imported and self.parts.assigns(step)):  # or it is each process's own state
+                    found[(*part.path, step)] = value
+        return found
+
+    def _require_same_kind(self, part: Part, step: Step, value: Any) -> None:
+        before = self._kinds.get((part, step))
+        is_used = part.is_read and (self.parts.names(step) or (isinstance(value, nn.Module) and str(step).isdigit()))
+        if is_used and _kind(value) != before and not self.parts.assigns(step):
+            raise _changed((*part.path, step))
+
+
+def format_path(path: Path) -> str:
+    """A path as the script would write it, more or less."""
+    return ".".join(str(step) for step in path if step not in ("__self__", "__func__", "__class__", "__wrapped__"))
+
+
+def _changed(path: Path) -> ValueError:
+    return ValueError(
+        f"the policy's {format_path(path)!r} holds other code or networks than when the collector was made, and a push "
+        "carries only weights and plain values: give the policy all its parts first, and choose among them by a value"
+    )
+
+
+def _kind(value: Any, depth: int = 0) -> Hashable:
+    """What tells the code that `value` runs. It is None for data, and for a library's objects that cannot be called."""
+    value = compat.uncompiled(value)
+    if isinstance(value, dict | list | tuple | collections.deque):
+        items: Collection[Any] = () if depth > 2 else value.values() if isinstance(value, dict) else value
+        return tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None) or None
+    if isinstance(value, FunctionType | MethodType):
+        return getattr(value, "__code__", None)
+    if isinstance(value, nn.Parameter) or callable(value) or (is_users_own(type(value)) and not plain.is_plain(value)):
+        return getattr(value, "__qualname__", None) if isinstance(value, type | type(len)) else type(value).__qualname__
+    return None

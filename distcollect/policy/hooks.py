@@ -1,0 +1,29 @@
+"""Names the forward hooks of a policy's modules, which run in workers although a script rarely thinks of them."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from distcollect.policy.networks import Networks, modules_of
+from distcollect.util import compat
+
+
+def hooks_of(networks: Networks) -> Iterator[tuple[str, Any]]:
+    """Each hook, after the words that name it."""
+    for name, module in modules_of(networks).items():
+        for hook in compat.forward_hooks(module):
+            own_name = getattr(hook, "__qualname__", type(hook).__qualname__)
+            yield f"the forward hook {own_name} of {repr(name) if name else 'the policy'}", hook
+
+
+def hook_that_raised(error: BaseException, networks: Networks) -> str | None:
+    running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    for name, hook in hooks_of(networks):
+        function = getattr(hook, "func", hook)  # that of a partial
+        function = function if inspect.isroutine(function) else type(function).__call__
+        if getattr(inspect.unwrap(function), "__code__", None) in running:
+            return name
+    return None

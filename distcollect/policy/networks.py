@@ -1,0 +1,79 @@
+"""A policy's networks: the modules, and the parameters outside any module, that it reaches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import nn
+
+Network = nn.Module | nn.Parameter
+#: By the name that the names of their tensors start with. It is empty for the policy itself, and for its only network.
+Networks = Mapping[str, Network]
+
+
+def joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def uncompiled(name: str) -> str:
+    """A tensor's name without what `torch.compile` puts into it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def outermost(found: Iterable[Network]) -> list[Network]:
+    """Those that are not registered in another of them."""
+    networks = list(found)
+    modules = [each for each in networks if isinstance(each, nn.Module)]
+    inner = {id(part) for module in modules for part in (*module.children(), *module.parameters(recurse=False))}
+    inner |= {id(part) for module in modules if id(module) not in inner for part in list(parts_of(module))[1:]}
+    return [each for each in networks if id(each) not in inner]
+
+
+def parts_of(network: Network) -> Iterable[Network]:
+    """The network itself, and then its modules and parameters."""
+    return [network] if isinstance(network, nn.Parameter) else itertools.chain(network.modules(), network.parameters())
+
+
+def every_name(networks: Networks) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each parameter and buffer, under each of its names."""
+    for prefix, network in networks.items():
+        if isinstance(network, nn.Parameter):
+            yield prefix, network
+            continue
+        for named in (nn.Module.named_parameters, nn.Module.named_buffers):
+            yield from named(network, prefix, remove_duplicate=False)
+
+
+def tensors_of(networks: Networks) -> dict[str, torch.Tensor]:
+    """Each parameter and buffer, under its first name."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for prefix, network in networks.items():
+        named = [(prefix, network)] if isinstance(network, nn.Parameter) else named_tensors(network).items()
+        for name, tensor in named:
+            first.setdefault(id(tensor), (name if tensor is network else joined(prefix, name), tensor))
+    return dict(first.values())
+
+
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def buffer_names(networks: Networks) -> set[str]:
+    return {
+        joined(prefix, name) for prefix, module in only_modules(networks).items() for name, _ in module.named_buffers()
+    }
+
+
+def only_modules(networks: Networks) -> dict[str, nn.Module]:
+    return {prefix: network for prefix, network in networks.items() if isinstance(network, nn.Module)}
+
+
+def modules_of(networks: Networks) -> dict[str, nn.Module]:
+    """Every module and submodule, by a name that `torch.compile` does not change."""
+    return {
+        uncompiled(name): module
+        for prefix, network in only_modules(networks).items()
+        for name, module in network.named_modules(prefix=prefix)
+    }

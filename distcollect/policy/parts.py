@@ -1,0 +1,252 @@
+"""Walks from a policy to everything that it holds, and finds out which of that its code reads."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dis
+import functools
+import inspect
+import io
+import itertools
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from distcollect.data import plain
+from distcollect.policy.entries import Path, Step, entries, global_variables, nested_code
+from distcollect.util import compat
+from distcollect.util.pickling import is_sent_by_name, uses_global_module
+from distcollect.util.script import is_users_own
+
+#: What runs although no code names it.
+_IMPLICIT = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__next__", "__len__", "__contains__"}
+#: The user's code may read any attribute through these.
+_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+#: The standard library's classes that only hold things. Its others are loggers, queues, files and the like.
+_HOLDERS = (
+    *(dict, list, tuple, collections.deque, collections.UserDict, collections.UserList),
+    *(SimpleNamespace, argparse.Namespace, functools.partial, functools.cached_property),
+    *(MethodType, staticmethod, classmethod, property),
+)
+#: A policy may hold the very env that is stepped, or what trains it. Their state is not the policy's.
+_OTHERS_STATE = {"Env", "EnvBase", "VectorEnv", "VecEnv", "AECEnv", "ParallelEnv", "Environment", "Optimizer"}
+RESOURCES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
+_SMALL_BYTES, _SMALL_ITEMS = 4096, 64
+
+
+@dataclass(kw_only=True, eq=False)
+class Part:
+    """An object, module, function or class that a policy holds. One that it holds twice has the first path to it."""
+
+    thing: Any
+    path: Path
+    #: Whether the policy's code names every step of `path`, or else may reach it in some other way.
+    is_read: bool
+    children: dict[Step, Part] = field(default_factory=dict)
+
+    @functools.cached_property
+    def is_imported(self) -> bool:
+        """Whether another process imports its own, so that its entries do not travel in the policy's pickle."""
+        is_code = isinstance(self.thing, type | FunctionType)
+        return isinstance(self.thing, ModuleType) or (is_code and is_sent_by_name(self.thing))
+
+
+class Parts:
+    """The parts of a policy, as they are when this is made.
+
+    Of a class or a Python module, only those entries count that the policy's code names. An object's other attributes
+    count too, unless they are large: an agent's replay buffer is no part of what acts.
+    """
+
+    def __init__(self, policy: Any) -> None:
+        self.all: list[Part] = []
+        #: The first path to each network and parameter, by its id.
+        self.paths: dict[int, Path] = {}
+        self._names, self._reflects = set(_IMPLICIT), False
+        self._code: dict[CodeType, None] = {}
+        self._by_id: dict[int, Part] = {}
+        self._classes: set[type] = set()
+        #: The entries to visit, each with its owner.
+        self._queue: collections.deque[tuple[Part | None, Step, Any]] = collections.deque()
+        #: By name, the entries and the libraries' methods that wait until some code has that name.
+        self._waiting: dict[Step, list[tuple[Part | None, Step, Any]]] = collections.defaultdict(list)
+        self._is_reading = True
+        self._visit(policy, ())
+        self._visit_queued()
+        self._is_reading = False
+        for owner, step, value in itertools.chain.from_iterable(self._waiting.values()):
+            if owner is not None and not isinstance(owner.thing, type | ModuleType):
+                self._queue.append((owner, step, value))
+        self._visit_queued()
+
+    def counted(self, part: Part, thing: Any) -> dict[Step, Any]:
+        """The entries that count of `thing`, which is `part.thing` or has taken its place."""
+        return {step: value for step, value in _entries(thing).items() if self._counts(part, step, value)}
+
+    def _counts(self, part: Part, step: Step, value: Any) -> bool:
+        if isinstance(part.thing, type | ModuleType):
+            return step in self._names and not str(step).startswith("__")
+        if isinstance(part.thing, FunctionType) and not _has_own_variables(part):
+            return False
+        if part.is_read and (self._reflects or not self._needs_naming(part, step, value)):
+            return True
+        return not isinstance(part.thing, FunctionType) and _is_small(value)
+
+    def names(self, step: Step) -> bool:
+        """Whether the policy's code has this name."""
+        return step in self._names
+
+    def assigns(self, step: Step) -> bool:
+        """Whether the policy's code assigns to a variable or an attribute of this name."""
+        return any(step in code.co_names + code.co_freevars and step in _assigned(code) for code in self._code)
+
+    def _needs_naming(self, part: Part, step: Step, value: Any) -> bool:
+        """Whether the entry is one that code can only reach by a name, and none that was found so far does."""
+        if step in self._names or isinstance(value, nn.Module | nn.Parameter) or step in compat.FORWARD_HOOKS:
+            return False
+        if isinstance(part.thing, FunctionType):
+            return not callable(value)
+        return not isinstance(part.thing, _HOLDERS) or isinstance(part.thing, SimpleNamespace | argparse.Namespace)
+
+    def _visit_queued(self) -> None:
+        while self._queue:
+            owner, step, value = self._queue.popleft()
+            if owner is None:
+                self._read_library_method(value)
+            elif (child := self._visit(value, (*owner.path, step))) is not None:
+                owner.children[step] = child
+
+    def _visit(self, thing: Any, path: Path) -> Part | None:
+        if id(thing) in self._by_id:
+            return self._by_id[id(thing)]
+        if isinstance(thing, nn.Module | nn.Parameter):
+            self.paths.setdefault(id(thing), path)
+        if not _is_entered(thing):
+            return None
+        part = self._by_id[id(thing)] = Part(thing=thing, path=path, is_read=self._is_reading)
+        self.all.append(part)
+        original = compat.uncompiled(thing)
+        if isinstance(original, FunctionType):
+            self._read(original.__code__, is_own=is_users_own(original))
+        elif isinstance(original, type):
+            self._queue.extend((part, base.__name__, base) for base in original.__bases__)
+            self._note_library_methods(original)
+        elif not isinstance(original, ModuleType):
+            self._queue.append((part, "__class__", type(original)))
+            self._note_library_methods(type(original))
+        is_namespace = isinstance(thing, type | ModuleType)
+        for step, value in _entries(thing).items():
+            if isinstance(thing, FunctionType) and not _has_own_variables(part) and not callable(value):
+                continue
+            waits = step not in self._names if is_namespace else self._needs_naming(part, step, value)
+            if not waits or not (self._is_reading or is_namespace):
+                self._queue.append((part, step, value))
+            elif self._is_reading:
+                self._waiting[step].append((part, step, value))
+        return part
+
+    def _note_library_methods(self, cls: type) -> None:
+        for base in cls.__mro__ if self._is_reading else ():
+            if base not in self._classes and base is not nn.Module and not _is_standard(base):
+                self._classes.add(base)
+                for name, member in () if is_users_own(base) else vars(base).items():
+                    (self._queue if name in self._names else self._waiting[name]).append((None, name, member))
+
+    def _read_library_method(self, member: Any) -> None:
+        if isinstance(member, staticmethod | classmethod | property):
+            member = entries(member)["__func__"]
+        if isinstance(member, FunctionType):
+            for function in (member, inspect.unwrap(member)):
+                if isinstance(function, FunctionType):
+                    self._read(function.__code__, is_own=False)
+
+    def _read(self, code: CodeType, *, is_own: bool) -> None:
+        if not self._is_reading:
+            return
+        for each in nested_code(code):
+            self._code[each] = None
+            texts = {constant for constant in each.co_consts if isinstance(constant, str)}
+            names = texts | (_loaded(each) if is_own else {*each.co_names, *each.co_freevars})
+            self._reflects |= is_own and not _REFLECTION.isdisjoint(names)
+            for name in sorted(names - self._names):
+                self._names.add(name)
+                self._queue.extend(self._waiting.pop(name, ()))
+
+
+def _entries(thing: Any) -> dict[Step, Any]:
+    """Less the global variables of a library's function."""
+    found, function = entries(thing), compat.uncompiled(thing)
+    if isinstance(function, FunctionType) and not (is_users_own(function) or uses_global_module(function)):
+        for name in global_variables(function):
+            del found[name]
+    return found
+
+
+def _has_own_variables(function: Part) -> bool:
+    """False for a library's function, such as a decorator's wrapper, whose variables all its callers share."""
+    return is_users_own(compat.uncompiled(function.thing)) or not function.is_imported
+
+
+def _is_entered(thing: Any) -> bool:
+    if isinstance(thing, type | ModuleType):
+        return is_users_own(thing)
+    if isinstance(thing, FunctionType):
+        return True
+    if isinstance(thing, torch.Tensor | np.ndarray) or plain.is_plain(thing):
+        return False
+    cls = type(thing)
+    if isinstance(thing, _HOLDERS):
+        return True
+    if any(base.__name__ in _OTHERS_STATE for base in cls.__mro__):
+        return False
+    if isinstance(thing, nn.Module) or is_users_own(cls):
+        return True
+    if _is_standard(cls):
+        return "__wrapped__" in entries(thing)  # as for `functools.cache`
+    is_ours = cls.__module__.startswith("distcollect.")
+    return not is_ours and not any(isinstance(value, RESOURCES) for value in entries(thing).values())
+
+
+def _is_standard(cls: type) -> bool:
+    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_small(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size() <= _SMALL_BYTES
+    if isinstance(value, np.ndarray):
+        return value.nbytes <= _SMALL_BYTES
+    if isinstance(value, dict | list | tuple | set | collections.deque) and (len(value) > _SMALL_ITEMS or depth > 2):
+        return False
+    return all(_is_small(part, depth + 1) for part in plain.parts_of(value))
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    return (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+
+
+@functools.lru_cache(maxsize=4096)
+def _loaded(code: CodeType) -> frozenset[str]:
+    """The variables and attributes that `code` reads. A list that it only appends to, such as a log, is not read."""
+    return frozenset(
+        name
+        for load, following in itertools.pairwise(_instructions(code))
+        if load.opname.startswith("LOAD_") and load.opname != "LOAD_CLOSURE" and following.argval != "append"
+        for name in (load.argval if isinstance(load.argval, tuple) else [load.argval])
+        if isinstance(name, str)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned(code: CodeType) -> frozenset[str]:
+    stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+    return frozenset(each.argval for each in _instructions(code) if each.opname in stores)

@@ -1,0 +1,116 @@
+"""Saves the state that a policy keeps in its attributes, variables and buffers, and puts it back in place."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from distcollect.data import plain
+from distcollect.policy.entries import MISSING, Step, entries, put
+from distcollect.policy.parts import RESOURCES, Part, Parts
+from distcollect.policy.tensors import overwrite
+from distcollect.util.generators import Generator
+
+#: A policy may keep these once it has made them: a generator is seeded for each group, and a file stays open.
+_KEPT = (Generator, np.random.Generator, *RESOURCES)
+
+
+class SavedState:
+    """Parameters are not copied. As a context, it restores the state on the way out."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._restorers: list[Callable[[], None]] = []
+        self._seen: set[int] = set()
+        for part in parts.all:
+            held = parts.counted(part, part.thing)
+            if isinstance(part.thing, dict | list | collections.deque):
+                self._save_value(part.thing)
+            elif not isinstance(part.thing, tuple):
+                iterators = {step: each for step, value in held.items() if (each := _copy_of_iterator(value))}
+                self._restorers.append(functools.partial(self._restore_entries, part, entries(part.thing), iterators))
+            for value in held.values():
+                self._save_value(value)
+            for buffer in part.thing.buffers(recurse=False) if isinstance(part.thing, nn.Module) else ():
+                self._save_value(buffer)
+
+    def _save_value(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            if not (isinstance(value, nn.Parameter) or value.is_meta):
+                self._restorers.append(functools.partial(_restore_tensor, value, value.detach().clone()))
+        elif type(value) is np.ndarray:
+            if value.flags.writeable:
+                self._restorers.append(functools.partial(np.copyto, value, value.copy()))
+        elif isinstance(value, dict | list | set | collections.deque):
+            items = dict(dict.items(value)) if isinstance(value, dict) else list(value)
+            self._restorers.append(functools.partial(_refill, value, items))
+        for part in plain.parts_of(value):
+            if not isinstance(part, str | int | float):
+                self._save_value(part)
+
+    def _restore_entries(self, part: Part, saved: dict[Step, Any], iterators: dict[Step, Any]) -> None:
+        now = entries(part.thing)
+        changed = [
+            step
+            for step in (*saved, *now.keys() - saved.keys())
+            if saved.get(step, MISSING) is not now.get(step, MISSING)
+        ]
+        counted = self._parts.counted(part, part.thing) if changed else {}
+        for step in changed:
+            old, new = saved.get(step, MISSING), now.get(step, MISSING)
+            was_just_made = isinstance(new, _KEPT) and (old is None or old is MISSING)
+            if not was_just_made and (step in counted or (new is MISSING and self._parts.names(step))):
+                put(part.thing, step, old)
+        for step, iterator in iterators.items():
+            put(part.thing, step, copy.deepcopy(iterator))
+
+    def restore(self) -> None:
+        for restore in self._restorers:
+            restore()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+
+def _copy_of_iterator(value: Any) -> Any:
+    """An iterator such as `itertools.cycle` cannot be wound back, so a copy takes its place."""
+    if type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
+        with contextlib.suppress(TypeError):  # a generator
+            return copy.deepcopy(value)
+    return None
+
+
+def _restore_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    can_compare = tensor.layout is torch.strided and not tensor.is_nested
+    if not (can_compare and torch.equal(tensor, saved)):  # a needless write would spoil a backward pass of the script's
+        overwrite(tensor, saved, saved.device)
+
+
+def _refill(container: Any, items: Any) -> None:
+    if len(container) == len(items) and all(map(operator.is_, _contents(container), _contents(items))):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items.items():  # a `Counter`'s own `update` would add
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _contents(container: Any) -> Any:
+    return [*container, *dict.values(container)] if isinstance(container, dict) else container

@@ -1,0 +1,72 @@
+"""A policy's plain values and modes in a version. They lie beside its tensors, and travel as those do."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcollect.data.weights import Form, Snapshot, StoredTensor
+from distcollect.policy.entries import Path
+
+_FORM = Form(shape=(), dtype=torch.uint8, kind="value")
+#: The data of a value starts with the number of the change, in so many bytes. Its pickle follows.
+_NUMBER_BYTES = 8
+_numbers = itertools.count()
+#: No tensor has such a name.
+_MODES = "(eval mode)"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StoredValue(StoredTensor):
+    """A value as the learner keeps it."""
+
+    #: That of the script's value when this was stored. The next push carries the value if it has another by then.
+    fingerprint: Hashable
+
+
+def name_of(path: Path) -> str:
+    return repr(path)
+
+
+def store(path: Path, encoded: Any, *, fingerprint: Hashable) -> StoredValue:
+    """`encoded` is what `plain.encode` returned."""
+    data = next(_numbers).to_bytes(_NUMBER_BYTES, "little") + pickle.dumps((path, encoded), pickle.HIGHEST_PROTOCOL)
+    return StoredValue(form=_FORM, data=np.frombuffer(bytearray(data), np.uint8), fingerprint=fingerprint)
+
+
+def change_number(stored: StoredTensor) -> int:
+    """The same in every process, and in every version until the script changes the value again."""
+    return int.from_bytes(stored.data[:_NUMBER_BYTES].tobytes(), "little")
+
+
+def read(stored: StoredTensor) -> tuple[Path, Any]:
+    """The path and the encoded value."""
+    path, encoded = pickle.loads(stored.data[_NUMBER_BYTES:].data)
+    return path, encoded
+
+
+def tensors_in(snapshot: Snapshot) -> Snapshot:
+    return {name: stored for name, stored in snapshot.items() if stored.form.kind != _FORM.kind}
+
+
+def values_in(snapshot: Snapshot) -> Snapshot:
+    return {name: stored for name, stored in snapshot.items() if stored.form.kind == _FORM.kind and name != _MODES}
+
+
+def with_modes(snapshot: Snapshot, in_eval_mode: Collection[str]) -> Snapshot:
+    """`snapshot`, in which the modules with these names act in eval mode."""
+    names = tuple(sorted(in_eval_mode))
+    if getattr(snapshot.get(_MODES), "fingerprint", ()) == names:
+        return snapshot
+    return {**snapshot, _MODES: store((), list(names), fingerprint=names)}
+
+
+def modules_in_eval_mode(snapshot: Snapshot) -> list[str]:
+    names: list[str] = read(snapshot[_MODES])[1] if _MODES in snapshot else []
+    return names

@@ -1,0 +1,69 @@
+"""Policies in a module that workers import, and whose networks and settings are global variables."""
+
+import functools
+
+import torch
+
+from tests.fakes import Const
+from tests.policy import imported_networks
+
+NET, FROZEN = Const(1.0), Const(100.0).requires_grad_(False)
+shift = 0.0
+_is_ready = False
+_offset = None
+
+
+def _helper(observation):
+    return NET(observation)
+
+
+def through_a_helper(td):
+    return td.set("action", _helper(td["observation"]))
+
+
+def through_a_generator(td):
+    return td.set("action", sum(NET(each) for each in [td["observation"]]))
+
+
+def through_a_module(td):
+    return td.set("action", imported_networks.net(td["observation"]))
+
+
+def through_a_list(td):
+    return td.set("action", imported_networks.layers["last"][0](td["observation"]))
+
+
+def through_a_default(td, net=NET):
+    return td.set("action", net(td["observation"]))
+
+
+@torch.no_grad()
+def through_a_decorator(td):
+    return through_a_helper(td)
+
+
+class ThroughAMethod(torch.nn.Module):
+    def forward(self, observation):
+        return self.decide(observation)
+
+    def decide(self, observation):
+        return NET(observation)
+
+
+class ThroughItsClass:
+    net = NET
+
+    def __call__(self, td):
+        return td.set("action", self.net(td["observation"]))
+
+
+@functools.cache
+def cached(*, trains):
+    return Const(5.0).requires_grad_(trains)
+
+
+def shifted(td):
+    global _is_ready, _offset
+    if not _is_ready:
+        _is_ready, _offset = True, lambda: 10.0
+    return td.set("action", torch.tensor([shift + _offset()]))

@@ -1,0 +1,372 @@
+"""A policy's plain values, modes and devices are the script's."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import io
+import os
+import signal
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import distcollect as dc
+from tests.fakes import Const, Count, cartpole
+from tests.helpers import collector, sampled, values
+from tests.policy import imported
+
+both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+
+
+def acted(batch):
+    [action] = set(values(batch, "action"))
+    return action
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+class Shifted(Const):
+    def __init__(self, shift=0.0):
+        super().__init__()
+        self.shift, self.calls = shift, 0
+
+    def forward(self, observation):
+        self.calls += 1
+        return super().forward(observation) + self.shift, torch.tensor(self.calls)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    shift: float = 0.0
+
+
+# Each of these returns a policy whose action is 0, and a function that sets that action through a plain value.
+def attribute():
+    return (policy := Shifted()), functools.partial(setattr, policy, "shift")
+
+
+def in_a_closures_module():
+    net = Shifted()
+    return lambda td: td.set("action", net(td["observation"])[0]), functools.partial(setattr, net, "shift")
+
+
+def closure_variable(*, has_weights=True):
+    net, shift = Const() if has_weights else torch.zeros_like, 0.0
+
+    def change(value):
+        nonlocal shift
+        shift = value
+
+    return lambda td: td.set("action", net(td["observation"]) + shift), change
+
+
+def global_variable():
+    script = {"__name__": "__main__", "net": Const(), "shift": 0.0}
+    exec("def add(x): return x + shift\ndef policy(td): td['action'] = add(net(td['observation']))", script)
+    return script["policy"], functools.partial(script.__setitem__, "shift")
+
+
+def held_by(make, read, write):
+    class Holder(Const):
+        def forward(self, observation):
+            return super().forward(observation) + read(self.held)
+
+    policy = Holder()
+    policy.held = make()
+    return policy, lambda value: write(policy.held, value)
+
+
+def method_of_an_object():
+    class Agent:
+        shift = 0.0
+
+        def act(self, td):
+            return td.set("action", torch.tensor([self.shift]))
+
+    return (agent := Agent()).act, functools.partial(setattr, agent, "shift")
+
+
+def class_attribute():
+    class Agent(Const):
+        shift = 0.0
+
+        def forward(self, observation):
+            return super().forward(observation) + self.shift
+
+    return Agent(), functools.partial(setattr, Agent, "shift")
+
+
+def argument_of_a_partial():
+    def act(net, options, td):
+        return td.set("action", net(td["observation"]) + options["shift"])
+
+    options = {"shift": 0.0}
+    return functools.partial(act, Const(), options), functools.partial(options.__setitem__, "shift")
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = nn.Parameter(torch.zeros(1)), 0.0
+
+    def forward(self, observation):
+        return self.weight + self.shift
+
+
+def scripted():
+    return (policy := torch.jit.script(Scriptable())), functools.partial(setattr, policy, "shift")
+
+
+PLACES = {
+    "attribute": attribute,
+    "module in a closure": in_a_closures_module,
+    "closure variable": closure_variable,
+    "closure without weights": functools.partial(closure_variable, has_weights=False),
+    "global variable": global_variable,
+    "object": method_of_an_object,
+    "class": class_attribute,
+    "partial": argument_of_a_partial,
+    "scripted": scripted,
+    "array": lambda: held_by(lambda: np.zeros(1, np.float32), torch.from_numpy, np.ndarray.fill),
+    "tensor": lambda: held_by(lambda: torch.zeros(1), torch.clone, torch.Tensor.fill_),
+    "list": lambda: held_by(list, lambda held: held[-1] if held else 0, list.append),
+    "namespace": lambda: held_by(
+        lambda: types.SimpleNamespace(x=0.0), lambda held: held.x, lambda held, value: setattr(held, "x", value)
+    ),
+    "slots": lambda: held_by(Slotted, lambda held: held.shift, lambda held, value: setattr(held, "shift", value)),
+    "beside a network": lambda: held_by(
+        lambda: (nn.Tanh(), [0.0]), lambda held: held[1][0], lambda held, value: held[1].insert(0, value)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@both_kinds
+@pytest.mark.parametrize("place", PLACES)
+def test_a_push_and_a_checkpoint_carry_a_changed_value(place, kind):
+    policy, change = PLACES[place]()
+    with collector(kind, [Count], policy, frames=2) as running:
+        change(1.0)
+        assert acted(next(running)) == 1
+        for value in (2.0, 0.0, 3.0):
+            change(value)
+            running.update_policy_weights_()
+            change(9.0)
+            assert acted(next(running)) == value
+        state = through_a_file(running.state_dict())
+    policy, change = PLACES[place]()
+    with collector(kind, [Count], policy, frames=2) as running:
+        running.load_state_dict(state)
+        assert acted(next(running)) == 3
+        running.update_policy_weights_()
+        assert acted(next(running)) == 3
+    assert acted(dc.GymWrapper(Count()).rollout(1, policy)) == 0, "the script's own policy is left alone"
+
+
+class Mood(enum.Enum):
+    CALM, BOLD = 1, 2
+
+
+SAMPLES = [None, True, 2**70, -0.0, float("nan"), 1j, "é\n", b"", b"\x00", Mood.BOLD, torch.half, np.float16(2)]
+SAMPLES += [
+    np.arange(6, dtype=">i2").reshape(2, 3).T,
+    np.array(["a", "bc"]),
+    np.zeros((0, 2)),
+    torch.ones(2).bfloat16(),
+]
+SAMPLES += [
+    (1, [2.0, {"a": (None,), (1, 2): {3}}]),
+    ("tensor", 1),
+    collections.deque([1], 3),
+    collections.Counter("aab"),
+]
+SAMPLES += [1, 1.0, [1], (1,), collections.OrderedDict(b=1), collections.defaultdict(list, {(0, 1): [2]})]
+
+
+@both_kinds
+def test_a_value_keeps_its_type_in_a_push_and_in_a_checkpoint(kind):
+    class Tells(Const):
+        def __init__(self):
+            super().__init__()
+            self.value, self.table = 0, collections.defaultdict(list)
+
+        def forward(self, td):
+            return td.set("action", td["observation"]).set_non_tensor("told", repr([self.value, self.table]))
+
+    policy = Tells()
+    with collector(kind, [Count], policy, frames=1) as running:
+        for sample in SAMPLES:
+            setattr(policy, "table" if isinstance(sample, collections.defaultdict) else "value", sample)
+            running.update_policy_weights_()
+            assert next(running).reshape(-1)[0]["told"] == repr([policy.value, policy.table])
+            with collector("in-process", Count, Tells(), frames=1) as resumed:
+                resumed.load_state_dict(through_a_file(running.state_dict()))
+                assert next(resumed)[0]["told"] == repr([policy.value, policy.table])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    sampled(
+        [("in-process", {}), ("dist-sync", {"num_workers_per_collector": 2}), ("rpc-sync", {}), ("multi-sync", {})],
+        quick=[("in-process", {}), ("dist-sync", {"num_workers_per_collector": 2})],
+    ),
+)
+def test_a_value_that_the_script_left_alone_keeps_the_workers(kind, options):
+    policy, calls = Shifted(), []
+    with collector(kind, [Count], policy, frames=options.get("num_workers_per_collector", 1), **options) as running:
+        for number in range(5):
+            calls += set(values(next(running), "output_1"))
+            policy.shift += 1
+            policy.calls = 10 if number >= 1 else 0
+            running.update_policy_weights_()
+    assert calls == [1, 2, 11, 12, 13]
+
+
+def test_a_replacement_gets_the_values_and_automatic_pushes_carry_them():
+    with collector("always-sync", [Count], policy := Shifted(), frames=1) as running:
+        next(running)
+        policy.shift = 5.0
+        assert acted(next(running)) == 5
+        os.kill(running.call_env("pid")[0], signal.SIGKILL)
+        assert acted(next(running)) == 5
+
+
+@both_kinds
+@pytest.mark.parametrize("has_factory", [False, True])
+def test_a_pushed_module_brings_its_values_and_only_a_partial_push_leaves_the_policys_behind(kind, has_factory):
+    policy = Shifted()
+    with collector(kind, [Count], policy, frames=1, policy_factory=Shifted if has_factory else None) as running:
+        next(running)
+        running.update_policy_weights_(Shifted(4.0))
+        assert acted(next(running)) == 4
+        policy.shift = 1.0
+        running.update_policy_weights_({"weight": torch.tensor([10.0])}, strict=False)
+        assert acted(next(running)) == 14
+        running.update_policy_weights_(policy.state_dict())
+        assert acted(next(running)) == 1
+
+
+@both_kinds
+def test_an_imported_modules_variable_is_pushed_but_its_own_state_is_not(kind, monkeypatch):
+    for name, value in {"shift": 0.0, "_is_ready": False, "_offset": None}.items():
+        monkeypatch.setattr(imported, name, value)
+    with collector(kind, [Count], imported.shifted, frames=1) as running:
+        imported.shifted(dc.GymWrapper(Count()).reset())
+        imported.shift = 1.0
+        assert acted(next(running)) == 11
+
+
+def test_a_replay_buffer_beside_the_network_is_not_pushed():
+    class Agent:
+        def __init__(self):
+            self.net, self.memory, self.table = Const(), [], np.zeros(10_000)
+
+        def act(self, td):
+            return td.set("action", self.net(td["observation"]) + self.table[-1])
+
+        def remember(self, batch):
+            self.memory += [np.ones(1000) for _ in range(100)]
+
+    with collector("dist-sync", [Count], (agent := Agent()).act, frames=1) as running:
+        agent.remember(next(running))
+        agent.table[-1] = 2
+        running.update_policy_weights_()
+        assert acted(next(running)) == 2
+        assert list(running.state_dict()["policy_values"]) == [("__self__", "table")]
+
+
+def noisy_network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(1, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 1))
+
+
+@both_kinds
+@pytest.mark.parametrize("in_a_function", [False, True])
+def test_modules_act_in_the_mode_that_they_have_when_a_batch_is_asked_for(kind, in_a_function):
+    net = noisy_network()
+    net(torch.randn(8, 1))
+    policy = (lambda td: td.set("action", net(td["observation"]))) if in_a_function else net
+
+    def acts_in_eval_mode(batch):
+        was_training = net.training
+        expected = net.eval()(batch["observation"].reshape(-1, 1))
+        net.train(was_training)
+        return torch.allclose(batch["action"].reshape(-1, 1), expected, atol=1e-6)
+
+    with collector(kind, [dc.SerialEnv(2, Count)], policy, frames=8) as running:
+        for _ in range(2):
+            net.eval()
+            assert acts_in_eval_mode(next(running))
+            net.train()(torch.randn(8, 1))
+            running.update_policy_weights_()
+        assert not acts_in_eval_mode(next(running))
+    net.eval()
+    with collector(kind, [dc.SerialEnv(2, Count)], policy, frames=8) as running:
+        net.train()
+        assert acts_in_eval_mode(next(running)) and net.training
+
+
+def test_the_mode_of_a_module_without_weights_in_process():
+    policy = nn.Dropout(1.0).eval()
+    with collector("in-process", Count, policy, frames=2) as running:
+        policy.train()
+        assert values(next(running), "action") == [1, 2] and policy.training
+
+
+@pytest.mark.parametrize("has_factory", [False, True])
+def test_an_evaluator_plays_in_eval_mode_and_leaves_the_scripts_object_alone(has_factory):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.5), nn.Linear(32, 2))
+
+    policy, tasks = make(), [{"seed": seed} for seed in range(6)]
+    with dc.Evaluator(cartpole, policy, tasks=tasks, policy_factory=make if has_factory else None) as evaluator:
+        steps = (batch := evaluator.evaluate()["batch"])[batch["collector", "mask"]]
+    assert policy.training
+    assert torch.allclose(steps["action"], policy.eval()(steps["observation"]), atol=1e-6)
+
+
+def test_an_evaluators_round_has_the_values_of_its_submission():
+    with dc.Evaluator(Count, policy := Shifted(), episodes=1) as evaluator:
+        for policy.shift in (1.0, 0.0, 2.0):
+            evaluator.submit()
+        assert [acted(evaluator.poll(None)["batch"]) for _ in range(3)] == [1, 0, 2]
+
+
+@both_kinds
+@pytest.mark.parametrize("device", [torch.device("cuda:99"), "cuda:99"])
+def test_a_device_that_the_policy_holds_follows_its_weights(device, kind):
+    class Moves(Const):
+        def __init__(self):
+            super().__init__(1.0)
+            self.device, self.config, self.name = device, {"device": str(device)}, "cuda"
+
+        def forward(self, observation):
+            assert self.name == "cuda" and type(self.device) is type(device)
+            return observation.to(self.device).to(self.config["device"]) * self.weight
+
+    with collector(kind, [Count], policy := Moves(), frames=2) as running:
+        assert values(next(running), "action") == [1, 2]
+        policy.config["more"] = 1
+        running.update_policy_weights_()
+        assert values(next(running), "action") == [3, 1] and policy.device == device
+
+
+@pytest.mark.parametrize("kind", ["in-process", "multi-sync"])
+def test_the_cpu_follows_the_weights_to_another_device(kind):
+    class Tells(Const):
+        in_keys = ("observation",)
+        device = torch.device("cpu")
+
+        def forward(self, td):
+            return type(td)(action=torch.tensor([float(self.device == self.weight.device)]))
+
+    with collector(kind, [Count], Tells(), frames=1, device="meta") as running:
+        assert acted(next(running)) == 1 and Tells.device.type == "cpu"
