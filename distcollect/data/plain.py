@@ -6,10 +6,10 @@ The standard library's other containers count too, and so do the members of an `
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
-import functools
 import hashlib
-import sys
+import pkgutil
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -136,7 +136,8 @@ def _decode_dict(cls: type, pairs: list[Any], *, like: Any, gpu: torch.device) -
 def _enum_class(module: str, name: str, like: Any) -> Any:
     cls: Any = type(like)
     if cls.__name__ != name.rpartition(".")[2]:
-        cls = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
-    if not isinstance(cls, enum.EnumMeta):
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            cls = pkgutil.resolve_name(f"{module}:{name}")
+    if not (isinstance(cls, enum.EnumMeta) and name.endswith(cls.__name__)):
         raise ValueError(f"this process does not have the enum {name}: start the variable with one of its members")
     return cls

@@ -36,3 +36,10 @@ class ModuleFinder(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         return self.reduce_or_skip(obj)
+
+
+class Format2Finder(ModuleFinder):
+    """Finds what checkpoints of formats 1 and 2 hold, in their order: nothing behind a `TensorDictModule`'s function."""
+
+    def reduce_wrapper(self, obj: Any) -> None:
+        return None

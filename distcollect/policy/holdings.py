@@ -19,7 +19,7 @@ from torch import nn
 from distcollect.data import plain
 from distcollect.policy import networks as nets
 from distcollect.policy.entries import MISSING, Path, Step, entries, follow
-from distcollect.policy.finder import ModuleFinder
+from distcollect.policy.finder import Format2Finder, ModuleFinder
 from distcollect.policy.networks import Network, Networks
 from distcollect.policy.parts import Part, Parts
 from distcollect.util import compat
@@ -43,11 +43,9 @@ class Holdings:
         self.parts = Parts(policy)
         #: The variables of imported code that hold networks. A pickle of the policy leaves them behind.
         self.imported = list(self._imported_networks())
-        #: The networks that are in that pickle, in its order.
-        self._pickled = list(ModuleFinder(policy).found.values())
-        beyond = ModuleFinder([variable.value for variable in self.imported]).found.values()
+        found = ModuleFinder([policy, *(variable.value for variable in self.imported)]).found
         #: Where each network lies. One that no path leads to, as in a set, stands here itself.
-        self._places = self._name_networks({id(each): each for each in (*self._pickled, *beyond)}.values())
+        self._places = self._name_networks(found.values())
         self._kinds = {
             (part, step): kind
             for part in self.parts.all
@@ -97,21 +95,27 @@ class Holdings:
         return {name for name, module in nets.modules_of(self.networks()).items() if not module.training}
 
     @functools.cached_property
+    def _direct(self) -> list[Network]:
+        """The networks that the policy refers to directly, rather than through imported code or a wrapped function."""
+        return list(Format2Finder(self.policy).found.values())
+
+    @functools.cached_property
     def main(self) -> str | None:
-        """The network that a pushed module or state dict stands for: the policy, or the one that is in its pickle."""
+        """The network that a pushed module or state dict stands for: the policy, or its only direct one."""
         if "" in self._places:
             return ""
-        pickled = nets.outermost(self._pickled)
-        is_alone = len(pickled) == 1 and isinstance(pickled[0], nn.Module)
-        return next((name for name, each in self.networks().items() if is_alone and each is pickled[0]), None)
+        direct = nets.outermost(self._direct)
+        is_alone = len(direct) == 1 and isinstance(direct[0], nn.Module)
+        return next((name for name, each in self.networks().items() if is_alone and each is direct[0]), None)
 
     def main_path(self) -> Path | None:
         place = None if self.main is None else self._places[self.main]
         return place if isinstance(place, tuple) else None
 
+    @functools.cached_property
     def unregistered(self) -> set[str]:
         """The tensors that a whole state dict lacks, such as those of modules in a plain list or in imported code."""
-        listed = self._pickled if self.main is None else [self.networks()[self.main]]
+        listed = self._direct if self.main is None else [self.networks()[self.main]]
         ids = {id(tensor) for network in listed for tensor in nets.tensors_of({"any": network}).values()}
         return {name for name, tensor in self.tensors().items() if id(tensor) not in ids}
 
@@ -119,7 +123,7 @@ class Holdings:
         """The networks beside the policy itself as checkpoints of formats 1 and 2 name them, by the pickle's order."""
         known = set(map(id, nets.parts_of(self.policy))) if isinstance(self.policy, nn.Module) else set()
         numbered: dict[str, Network] = {}
-        for network in self._pickled:
+        for network in self._direct:
             if id(network) not in known:
                 numbered[f"closure{len(numbered)}"] = network
                 known.update(map(id, nets.parts_of(network)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -59,7 +58,7 @@ class Catalogue:
         return Catalogue(
             forms=forms,
             aliases=aliases,
-            optional=frozenset(nets.buffer_names(networks) | holdings.unregistered() | without_values),
+            optional=frozenset(nets.buffer_names(networks) | holdings.unregistered | without_values),
             ignored=frozenset(in_state_dicts - aliases.keys()),
         )
 
@@ -196,6 +195,11 @@ class WeightSupply:
         self._required = [name for name, tensor in self._own_tensors().items() if not tensor.is_meta]
         if built is not None:
             built.check(self.forms, must_be_complete=False)
+        self._catalogue = (
+            Catalogue.of(source, self.forms)
+            if isinstance(source, Holdings)
+            else Catalogue(forms=self.forms, aliases={uncompiled(name): name for name in self.forms})
+        )
         #: The fingerprint of each plain value as the workers got it, in the policy's pickle.
         self._at_start = {path: plain.fingerprint(value) for path, value in self._own_values().items()}
         self._passed_in_eval_mode = source.in_eval_mode() if isinstance(source, Holdings) else set()
@@ -209,12 +213,6 @@ class WeightSupply:
         if isinstance(self._source, Holdings):
             return self._source.tensors()
         return {name: value for name, value in _by_name(self._source).items() if isinstance(value, torch.Tensor)}
-
-    @functools.cached_property
-    def _catalogue(self) -> Catalogue:
-        if isinstance(self._source, Holdings):
-            return Catalogue.of(self._source, self.forms)
-        return Catalogue(forms=self.forms, aliases={uncompiled(name): name for name in self.forms})
 
     def own(self) -> Supplied:
         """The learner's own weights, as they are now."""
@@ -276,14 +274,14 @@ class WeightSupply:
     def _named(self, weights: Any) -> dict[str, Any]:
         source = self._source
         if isinstance(weights, nn.Module) and isinstance(source, Holdings) and isinstance(source.policy, nn.Module):
-            return Holdings(weights).tensors() if source.unregistered() else nets.named_tensors(weights)
+            return Holdings(weights).tensors() if source.unregistered else nets.named_tensors(weights)
         return _by_name(weights)
 
     def _left_out_by_state_dicts(self, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The policy's own buffers, and the weights of modules that it has not registered unless some are given."""
         if not isinstance(self._source, Holdings):
             return {}
-        unregistered = self._source.unregistered()
+        unregistered = self._source.unregistered
         names = nets.buffer_names(self._source.networks()) | (unregistered if unregistered.isdisjoint(given) else set())
         return {name: tensor for name, tensor in self._own_tensors().items() if name in names and name not in given}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -115,6 +116,18 @@ def only_calls_its_module(policy: Any) -> bool:
         return False
     extras = ("_forward_hooks", "_forward_pre_hooks", "_kwargs", "_get_kwargs", "method", "method_kwargs")
     return all(name in vars(policy) and not vars(policy)[name] for name in extras)
+
+
+def reduce_tensordict_module(obj: Any) -> tuple[Any, ...] | None:
+    """How to pickle a `TensorDictModule` around a function. By itself it hides that, and its networks, in bytes."""
+    is_stock = isinstance(obj, TensorDictModule) and type(obj).__getstate__ is TensorDictModule.__getstate__
+    if not (is_stock and type(obj).__setstate__ is TensorDictModule.__setstate__ and "module" in vars(obj)):
+        return None
+    return copyreg.__newobj__, (type(obj),), dict(vars(obj)), None, None, _set_attributes  # type: ignore[attr-defined]
+
+
+def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)
 
 
 class _LazyEntries(dict[str, Any]):

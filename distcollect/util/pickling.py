@@ -44,11 +44,14 @@ class Pickler(cloudpickle.Pickler):
             return importlib.import_module, (obj.__name__,)
         if type(obj) is collections.OrderedDict and any(map(compat.only_logs, obj.values())):  # a module's hooks
             return type(obj), (), None, None, (item for item in obj.items() if not compat.only_logs(item[1]))
-        if (reduced := reduce_network(obj)) is not None:
+        if (reduced := reduce_network(obj) or self.reduce_wrapper(obj)) is not None:
             return reduced
         if isinstance(obj, FunctionType) and uses_global_module(obj):
             return compat.reduce_function_by_value(self, obj)  # by name, it would use a fresh import's weights
         return super().reducer_override(obj)
+
+    def reduce_wrapper(self, obj: Any) -> tuple[Any, ...] | None:
+        return compat.reduce_tensordict_module(obj)
 
     def reduce_or_skip(self, obj: Any) -> Any:
         """For subclasses that only walk an object: here, what cannot be pickled counts as an empty tuple."""

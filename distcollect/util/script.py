@@ -31,9 +31,10 @@ def is_users_own(code: FunctionType | type | ModuleType) -> bool:
     if isinstance(code, FunctionType):
         return not code.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
     name = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
-    if name == "__main__" or (name not in sys.modules and name.partition(".")[0] not in sys.modules):
+    module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])  # a class may have come by value
+    if name == "__main__" or module is None:
         return True
-    variables = getattr(sys.modules.get(name), "__dict__", {})
+    variables = getattr(module, "__dict__", {})
     place = variables.get("__file__") or next(iter(variables.get("__path__") or ()), None)
     return isinstance(place, str) and os.path.isabs(place) and not place.startswith(_LIBRARIES)
 

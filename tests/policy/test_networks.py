@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 import distcollect as dc
@@ -30,6 +31,8 @@ REACHED = {
     "decorator": imported.through_a_decorator,
     "method": imported.ThroughAMethod(),
     "class": imported.ThroughItsClass(),
+    "wrapped function": TensorDictModule(lambda x, net=imported.NET: net(x), ["observation"], ["action"]),
+    "wrapped method": TensorDictModule(imported.NET.forward, ["observation"], ["action"]),
     "lambda": lambda td: td.set("action", imported_networks.net(td["observation"])),
 }
 
@@ -148,9 +151,8 @@ def test_a_stored_checkpoint_of_a_function_with_two_networks_resumes(name, kind)
         running.load_state_dict(torch.load(ROOT / "tests/fixtures" / name))
         batch = next(running)
     assert acted(batch) == 3 and set(values(batch, "value")) == {-7}
-    assert values(batch, "observation") == [1, 2, 3, 4, 5, 1] and set(values(batch, "collector", "policy_version")) == {
-        2
-    }
+    assert values(batch, "observation") == [1, 2, 3, 4, 5, 1]
+    assert set(values(batch, "collector", "policy_version")) == {2}
 
 
 def doubles(module, inputs, output):

@@ -108,7 +108,7 @@ def test_the_manuals_adapter_acts_as_predict_does(algorithm, kind):
             expected, _ = policy.predict(row["observation"].numpy(), deterministic=True)
             assert torch.allclose(row["action"], torch.from_numpy(expected), atol=1e-5)
             for parameter in policy.parameters():
-                parameter.data *= 5
+                parameter.data += 1
             running.update_policy_weights_()
     assert row["action"].abs().max() > 1
 

@@ -174,20 +174,11 @@ class Mood(enum.Enum):
     CALM, BOLD = 1, 2
 
 
-SAMPLES = [None, True, 2**70, -0.0, float("nan"), 1j, "é\n", b"", b"\x00", Mood.BOLD, torch.half, np.float16(2)]
-SAMPLES += [
-    np.arange(6, dtype=">i2").reshape(2, 3).T,
-    np.array(["a", "bc"]),
-    np.zeros((0, 2)),
-    torch.ones(2).bfloat16(),
-]
-SAMPLES += [
-    (1, [2.0, {"a": (None,), (1, 2): {3}}]),
-    ("tensor", 1),
-    collections.deque([1], 3),
-    collections.Counter("aab"),
-]
-SAMPLES += [1, 1.0, [1], (1,), collections.OrderedDict(b=1), collections.defaultdict(list, {(0, 1): [2]})]
+SAMPLES = [None, True, 1, 1.0, 2**70, -0.0, float("nan"), 1j, "é\n", b"", b"\x00", Mood.BOLD, torch.half]
+SAMPLES += [np.float16(2), np.arange(6, dtype=">i2").reshape(2, 3).T, np.array(["a", "bc"]), np.zeros((0, 2))]
+SAMPLES += [torch.ones(2).bfloat16(), [1], (1,), ("tensor", 1), (1, [2.0, {"a": (None,), (1, 2): {3}}])]
+SAMPLES += [collections.deque([1], 3), collections.Counter("aab"), collections.OrderedDict(b=1)]
+SAMPLES += [collections.defaultdict(list, {(0, 1): [2]})]
 
 
 @both_kinds
