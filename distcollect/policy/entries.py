@@ -38,7 +38,7 @@ def entries(thing: Any) -> dict[Step, Any]:
         return dict([("func", thing.func), *enumerate(thing.args), *thing.keywords.items()])
     found: dict[Step, Any] = {}
     if isinstance(thing, dict):
-        found = {_label(key, place): value for place, (key, value) in enumerate(dict.items(thing))}
+        found = {_label(key, place): value for place, (key, value) in enumerate(items_of(thing).items())}
     elif isinstance(thing, list | tuple | collections.deque):
         found = dict(enumerate(thing))
     for name in () if isinstance(thing, type) else _slots(type(thing)):
@@ -67,7 +67,7 @@ def put(thing: Any, step: Step, value: Any) -> None:
     elif isinstance(thing, list | collections.deque) and isinstance(step, int):
         _put_item(thing, step, value)
     elif isinstance(thing, dict):
-        keys = {_label(key, place): key for place, key in enumerate(thing)}
+        keys = {_label(key, place): key for place, key in enumerate(items_of(thing))}
         if step in keys or step not in _attributes(thing):
             _put_item(thing, keys.get(step, step), value)
         if step in _attributes(thing):  # a dict whose items are attributes too
@@ -78,6 +78,12 @@ def put(thing: Any, step: Step, value: Any) -> None:
         object.__delattr__(thing, step) if value is MISSING else object.__setattr__(thing, step, value)
     elif hasattr(thing, "__dict__"):  # past `__setattr__`, which has had its say where the value comes from
         _put_item(vars(thing), step, value)
+
+
+def items_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """What a dict really holds. A subclass's own methods may compute its items, or import them."""
+    base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    return dict(base.items(mapping))
 
 
 def _put_item(container: Any, key: Any, value: Any) -> None:

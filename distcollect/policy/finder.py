@@ -39,7 +39,7 @@ class ModuleFinder(Pickler):
 
 
 class Format2Finder(ModuleFinder):
-    """Finds what checkpoints of formats 1 and 2 hold, in their order: nothing behind a `TensorDictModule`'s function."""
+    """Finds what checkpoints of formats 1 and 2 hold, in order: nothing behind a `TensorDictModule`'s function."""
 
     def reduce_wrapper(self, obj: Any) -> None:
         return None

@@ -18,7 +18,7 @@ from torch import nn
 
 from distcollect.data import plain
 from distcollect.policy import networks as nets
-from distcollect.policy.entries import MISSING, Path, Step, entries, follow
+from distcollect.policy.entries import MISSING, Path, Step, entries, follow, items_of
 from distcollect.policy.finder import Format2Finder, ModuleFinder
 from distcollect.policy.networks import Network, Networks
 from distcollect.policy.parts import Part, Parts
@@ -132,7 +132,11 @@ class Holdings:
     # Plain values.
 
     def values(self) -> dict[Path, Any]:
-        """Raises a `ValueError` if the script has changed something that acts and is no plain value."""
+        """Raises a `ValueError` if the script has changed something that acts and is no plain value.
+
+        Two things that the policy's own code assigns are each process's own, and so are left out: a variable of
+        imported code, and an activation that a call for the loss has left behind.
+        """
         found: dict[Path, Any] = {}
         weight_ids = set(map(id, self.tensors().values()))
         things = dict.fromkeys(self.parts.all[:1], self.policy)
@@ -149,7 +153,7 @@ class Holdings:
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
                     self._require_same_kind(part, step, value)
-                elif not (part.is_imported and self.parts.assigns(step)):  # or it is each process's own state
+                elif not ((part.is_imported or _is_activation(value)) and self.parts.assigns(step)):
                     found[(*part.path, step)] = value
         return found
 
@@ -165,6 +169,10 @@ def format_path(path: Path) -> str:
     return ".".join(str(step) for step in path if step not in ("__self__", "__func__", "__class__", "__wrapped__"))
 
 
+def _is_activation(value: Any) -> bool:
+    return getattr(value, "grad_fn", None) is not None or any(map(_is_activation, plain.parts_of(value)))
+
+
 def _changed(path: Path) -> ValueError:
     return ValueError(
         f"the policy's {format_path(path)!r} holds other code or networks than when the collector was made, and a push "
@@ -176,7 +184,7 @@ def _kind(value: Any, depth: int = 0) -> Hashable:
     """What tells the code that `value` runs. It is None for data, and for a library's objects that cannot be called."""
     value = compat.uncompiled(value)
     if isinstance(value, dict | list | tuple | collections.deque):
-        items: Collection[Any] = () if depth > 2 else value.values() if isinstance(value, dict) else value
+        items: Collection[Any] = () if depth > 2 else items_of(value).values() if isinstance(value, dict) else value
         return tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None) or None
     if isinstance(value, FunctionType | MethodType):
         return getattr(value, "__code__", None)

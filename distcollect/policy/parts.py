@@ -22,13 +22,15 @@ import torch
 from torch import nn
 
 from distcollect.data import plain
-from distcollect.policy.entries import Path, Step, entries, global_variables, nested_code
+from distcollect.policy.entries import Path, Step, entries, global_variables, items_of, nested_code
 from distcollect.util import compat
 from distcollect.util.pickling import is_sent_by_name, uses_global_module
 from distcollect.util.script import is_users_own
 
 #: What runs although no code names it.
 _IMPLICIT = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__next__", "__len__", "__contains__"}
+#: Code that calls a module's `train` does not call the agent's method of that name, which reads its replay buffer.
+_TRAINING = {"train"}
 #: The user's code may read any attribute through these.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 #: The standard library's classes that only hold things. Its others are loggers, queues, files and the like.
@@ -107,7 +109,11 @@ class Parts:
 
     def assigns(self, step: Step) -> bool:
         """Whether the policy's code assigns to a variable or an attribute of this name."""
-        return any(step in code.co_names + code.co_freevars and step in _assigned(code) for code in self._code)
+        return step in self._assigned
+
+    @functools.cached_property
+    def _assigned(self) -> frozenset[str]:
+        return frozenset().union(*map(_assigned_in, self._code))
 
     def _needs_naming(self, part: Part, step: Step, value: Any) -> bool:
         """Whether the entry is one that code can only reach by a name, and none that was found so far does."""
@@ -177,7 +183,7 @@ class Parts:
             texts = {constant for constant in each.co_consts if isinstance(constant, str)}
             names = texts | (_loaded(each) if is_own else {*each.co_names, *each.co_freevars})
             self._reflects |= is_own and not _REFLECTION.isdisjoint(names)
-            for name in sorted(names - self._names):
+            for name in sorted(names - self._names - _TRAINING):
                 self._names.add(name)
                 self._queue.extend(self._waiting.pop(name, ()))
 
@@ -225,6 +231,7 @@ def _is_small(value: Any, depth: int = 0) -> bool:
         return value.numel() * value.element_size() <= _SMALL_BYTES
     if isinstance(value, np.ndarray):
         return value.nbytes <= _SMALL_BYTES
+    value = items_of(value) if isinstance(value, dict) and type(value) is not dict else value
     if isinstance(value, dict | list | tuple | set | collections.deque) and (len(value) > _SMALL_ITEMS or depth > 2):
         return False
     return all(_is_small(part, depth + 1) for part in plain.parts_of(value))
@@ -247,6 +254,6 @@ def _loaded(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _assigned(code: CodeType) -> frozenset[str]:
+def _assigned_in(code: CodeType) -> frozenset[str]:
     stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
     return frozenset(each.argval for each in _instructions(code) if each.opname in stores)

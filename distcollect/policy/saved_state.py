@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from distcollect.data import plain
-from distcollect.policy.entries import MISSING, Step, entries, put
+from distcollect.policy.entries import MISSING, Step, entries, items_of, put
 from distcollect.policy.parts import RESOURCES, Part, Parts
 from distcollect.policy.tensors import overwrite
 from distcollect.util.generators import Generator
@@ -54,7 +54,7 @@ class SavedState:
             if value.flags.writeable:
                 self._restorers.append(functools.partial(np.copyto, value, value.copy()))
         elif isinstance(value, dict | list | set | collections.deque):
-            items = dict(dict.items(value)) if isinstance(value, dict) else list(value)
+            items = items_of(value) if isinstance(value, dict) else list(value)
             self._restorers.append(functools.partial(_refill, value, items))
         for part in plain.parts_of(value):
             if not isinstance(part, str | int | float):
@@ -102,7 +102,8 @@ def _restore_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
 
 
 def _refill(container: Any, items: Any) -> None:
-    if len(container) == len(items) and all(map(operator.is_, _contents(container), _contents(items))):
+    now, saved = _contents(container), _contents(items)
+    if len(now) == len(saved) and all(map(operator.is_, now, saved)):
         return
     container.clear()
     if isinstance(container, dict):
@@ -113,4 +114,4 @@ def _refill(container: Any, items: Any) -> None:
 
 
 def _contents(container: Any) -> Any:
-    return [*container, *dict.values(container)] if isinstance(container, dict) else container
+    return plain.parts_of(items_of(container)) if isinstance(container, dict) else container

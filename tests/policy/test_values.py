@@ -260,17 +260,33 @@ def test_a_replay_buffer_beside_the_network_is_not_pushed():
             self.net, self.memory, self.table = Const(), [], np.zeros(10_000)
 
         def act(self, td):
-            return td.set("action", self.net(td["observation"]) + self.table[-1])
+            return td.set("action", self.net.train(False)(td["observation"]) + self.table[-1])
 
-        def remember(self, batch):
+        def train(self, batch):
             self.memory += [np.ones(1000) for _ in range(100)]
 
     with collector("dist-sync", [Count], (agent := Agent()).act, frames=1) as running:
-        agent.remember(next(running))
+        agent.train(next(running))
         agent.table[-1] = 2
         running.update_policy_weights_()
         assert acted(next(running)) == 2
         assert list(running.state_dict()["policy_values"]) == [("__self__", "table")]
+
+
+@both_kinds
+def test_the_state_that_a_call_for_the_loss_leaves_behind_stays_in_the_learner(kind):
+    class Recurrent(Const):
+        hidden = 0
+
+        def forward(self, observation):
+            self.hidden = self.hidden + super().forward(observation)
+            return self.hidden
+
+    with collector(kind, [Count], policy := Recurrent(1.0), frames=2) as running:
+        assert values(next(running), "action") == [1, 2]
+        policy(torch.ones(512, 1)).sum().backward()
+        running.update_policy_weights_()
+        assert values(next(running), "action") == [3, 4]
 
 
 def noisy_network():
