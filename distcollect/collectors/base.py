@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import os
 import threading
 import time
@@ -67,7 +66,7 @@ class BaseCollector:
         self._requeue: RequeueOnSignal | None = None
         self._engine = Engine(
             make_pool=make_pool,
-            topology=plan.topology,
+            topology=self._specs.topology,
             spec=self._specs.common,
             policies=built,
             max_lag=plan.max_lag,
@@ -77,10 +76,12 @@ class BaseCollector:
         self._run = Run(
             engine=self._engine,
             versions=Versions(supply=supply, rule=plan.push_rule),
-            topology=plan.topology,
+            topology=self._specs.topology,
             settings=settings,
             tasks=plan.tasks(),
             min_nodes=plan.min_nodes or len(plan.entries),
+            seed=self._specs.seed,
+            rank=plan.rank,
         )
         weakref.finalize(self, _close_dropped, self._run, os.getpid())
         with self._or_shut_down():
@@ -125,17 +126,14 @@ class BaseCollector:
                 that same batch, and pushes made meanwhile go to the one after it. The wait for nodes counts too. The
                 in-process collector ignores it.
         """
-        if timeout is not None and (
-            isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and timeout >= 0)
-        ):
-            raise ValueError(f"timeout must be a number of seconds, such as 60, or None, not {timeout!r}")
+        seconds = checks.timeout(timeout)
         try:
-            return next(self) if timeout is None else self._next_batch(deadline=time.monotonic() + timeout)
+            return next(self) if timeout is None else self._next_batch(deadline=time.monotonic() + seconds)
         except StopIteration:
             return None
         except TimedOut:
             awaited = self._engine.describe_wait()
-            raise TimeoutError(f"no batch came within timeout={timeout:g} s: {awaited}") from None
+            raise TimeoutError(f"no batch came within timeout={seconds:g} s: {awaited}") from None
 
     def _next_batch(self, *, deadline: float) -> TensorDictBase:
         if self._run.is_finished():
@@ -208,7 +206,7 @@ class BaseCollector:
             seed: A whole number of at least 0.
         """
         self._require_unstarted("set_seed")
-        self._engine.dispatcher.entropy = checks.integer("seed", seed, 0)
+        self._run.seed = checks.integer("seed", seed, 0)
         return seed
 
     def _require_unstarted(self, method: str) -> None:

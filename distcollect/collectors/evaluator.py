@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 import itertools
 import math
-import numbers
 import os
 import threading
 import weakref
@@ -35,7 +33,7 @@ from distcollect.collectors.options import (
 from distcollect.collectors.surface import public_collector
 from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
-from distcollect.learner.tasks import Tasks
+from distcollect.learner.tasks import Tasks, own_copy
 from distcollect.learner.versions import PushRule
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
@@ -52,11 +50,13 @@ class Evaluator:
     """Plays rounds of whole episodes on workers of its own. Every round plays the same starts.
 
     A round's result is a dict with `returns` and `lengths`, which are lists in the order of the episodes, and with
-    `mean_return`, `episodes` as from `pop_episodes`, the `batch`, and the `tag` that the round was given.
+    `mean_return`, `episodes` as from `pop_episodes`, the `batch`, and the `tag` that the round was given. Its
+    `same_starts` says whether every episode began with the same observation as in the first round. That is None if
+    `exclude_keys` leaves no observation at the root.
 
     Args:
         create_env_fn: A function or class that makes an env, or a `SerialEnv` or `ParallelEnv` that has not been used.
-            A list of them gives one node for each.
+            A list of them gives one node for each. If they differ, they take a round's groups of episodes in turn.
         episodes: The number of episodes in a round, unless `tasks` is given.
         tasks: A dict for each episode of a round, as for a collector. There may be 100,000 at most.
         seed: Seeds the envs and the policy's sampling, alike in every round.
@@ -135,7 +135,7 @@ class Evaluator:
             weights: A module, a state dict or a TensorDict. None takes the policy's own weights as they are now.
         """
         own = self._rounds.add(weights, tag=None)
-        self._rounds.wait_for(own, timeout=None)
+        self._rounds.wait_for(own, seconds=math.inf)
         assert own.result is not None
         return own.result
 
@@ -154,11 +154,8 @@ class Evaluator:
         Args:
             timeout: How many seconds to wait for it. None waits until it has finished.
         """
-        if timeout is not None and (
-            isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout >= 0
-        ):
-            raise ValueError(f"timeout must be a number of seconds, such as 60, or None, not {timeout!r}")
-        if self._submitted and self._rounds.wait_for(self._submitted[0], timeout=timeout):
+        seconds = checks.timeout(timeout)
+        if self._submitted and self._rounds.wait_for(self._submitted[0], seconds=seconds):
             return self._submitted.popleft().result
         return None
 
@@ -183,13 +180,16 @@ class Evaluator:
 
 
 def _list_tasks(tasks: Iterable[Keywords], *, episodes: int) -> list[Keywords]:
-    listed = [copy.deepcopy(task) for task in itertools.islice(check_tasks("tasks", tasks), _MOST_TASKS + 1)]
+    given = itertools.islice(check_tasks("tasks", tasks), _MOST_TASKS + 1)
+    listed = [own_copy(task, task_id) for task_id, task in enumerate(given)]
     if not 0 < len(listed) <= _MOST_TASKS:
         found = f"more than {_MOST_TASKS:,}" if listed else "none"
         raise ValueError(f"tasks must hold the episodes of one round, from 1 to {_MOST_TASKS:,}, but holds {found}")
     if episodes not in (_DEFAULT_EPISODES, len(listed)):
         raise ValueError(f"a round has an episode for each of the {len(listed)} tasks: leave out episodes={episodes}")
-    Tasks(listed, batch_size=len(listed)).draw()  # which checks them before any job is submitted
+    # These check them before any job is submitted.
+    if batch := Tasks(listed, batch_size=len(listed)).draw():
+        batch.groups(len(batch))
     return listed
 
 
@@ -223,11 +223,11 @@ class _Rounds:
             self._changed.notify_all()
         return new
 
-    def wait_for(self, awaited: _Round, *, timeout: float | None) -> bool:
+    def wait_for(self, awaited: _Round, *, seconds: float) -> bool:
         """Whether the round finished in time. It raises what keeps the round from ever finishing."""
         with self._changed:
-            seconds = None if timeout == math.inf else timeout
-            self._changed.wait_for(lambda: awaited.result is not None or self._error is not None, seconds)
+            timeout = None if seconds == math.inf else seconds
+            self._changed.wait_for(lambda: awaited.result is not None or self._error is not None, timeout)
             if awaited.result is None and self._error is not None:
                 raise self._error
             return awaited.result is not None
@@ -251,6 +251,8 @@ class _Rounds:
         current.weights = {}
         batch = next(self._collector)
         episodes = self._collector.pop_episodes()
+        starts = self._collector._run.starts
+        assert starts is not None
         returns = [episode["return"] for episode in episodes]
         with self._changed, np.errstate(all="ignore"):
             current.result = {
@@ -258,6 +260,7 @@ class _Rounds:
                 "lengths": [episode["length"] for episode in episodes],
                 "mean_return": np.mean(returns, axis=0).tolist(),
                 "episodes": episodes,
+                "same_starts": starts.are_same,
                 "batch": batch,
                 "tag": current.tag,
             }

@@ -182,7 +182,10 @@ class CollectOptions(Options):
         "it. -1 means never.",
     )
     seed: int | None = option(
-        None, _none_or(_at_least(0)), "Seeds every env and the policy's sampling. None draws a fresh seed."
+        None,
+        _none_or(_at_least(0)),
+        "Seeds every env and the policy's sampling, differently on each rank of torch's default process group. "
+        "None draws a fresh seed.",
     )
     max_frames_per_traj: int | None = option(
         -1, _off_or_at_least(1), "An episode is truncated and reset after this many steps. -1 means never."

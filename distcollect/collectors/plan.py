@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import os
 import pickle
@@ -27,11 +28,14 @@ from distcollect.learner.topology import Topology
 from distcollect.learner.versions import PushRule
 from distcollect.transport.messages import Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks
+from distcollect.util.equal_pickles import first_equals
 from distcollect.util.generators import warn_of_shared_generators
 from distcollect.util.hardware import parse_device, require_device
 from distcollect.util.pickling import serialize
+from distcollect.util.seeding import default_rank, seed_of_rank
 from distcollect.worker.weights import PolicyFactory, PolicyWeights
 
+log = logging.getLogger("distcollect")
 #: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.
 _LEAST_BYTES_PER_FRAME = 34
 
@@ -60,6 +64,15 @@ class Plan:
     def max_lag(self) -> int | None:
         lag = self.workers.max_policy_lag
         return 0 if lag is None and self.topology.nodes_share_batches else lag
+
+    @property
+    def interchangeable(self) -> bool:
+        """A run that starts without some of its nodes needs the others to do their work."""
+        return self.workers.interchangeable or (self.min_nodes is not None and self.min_nodes < len(self.entries))
+
+    def rank(self) -> int:
+        """What is mixed into the seeds of the envs and of the policy's sampling. Rounds are alike on all ranks."""
+        return 0 if self.in_rounds else default_rank()
 
     def weights_source(self) -> PolicyWeights | Mapping[str, Any]:
         """Where the learner's own weights are."""
@@ -121,11 +134,16 @@ class NodeSpecs:
         keywords = one_each("create_env_kwargs", options.create_env_kwargs, len(plan.entries))
         creators = [EnvCreator(as_factory(entry), kwargs) for entry, kwargs in zip(plan.entries, keywords, strict=True)]
         self._factories: Sequence[EnvCreator | bytes] = creators
+        #: The plan's, with the kinds of the factories.
+        self.topology = plan.topology
+        self.seed = secrets.randbits(128) if options.seed is None else options.seed
         if is_remote:
             identities = [(id(entry), id(kwargs)) for entry, kwargs in zip(plan.entries, keywords, strict=True)]
             distinct = dict(zip(identities, creators, strict=True))
             pickled = {identity: serialize("create_env_fn", creator) for identity, creator in distinct.items()}
             self._factories = [pickled[identity] for identity in identities]
+            if not plan.interchangeable and len(set(pickled.values())) > 1:
+                self.topology = replace(plan.topology, kinds=_kinds(creators))
             by_worker = [each for each, devices in zip(creators, plan.devices, strict=True) for _ in devices]
             warn_of_shared_generators(by_worker, stacklevel=_depth_of_the_users_call())
         #: What all the nodes' specs have in common.
@@ -149,7 +167,7 @@ class NodeSpecs:
                 on_env_error=limits.on_env_error,
             ),
             link=plan.link or LinkSpec("none"),
-            build_seed=(secrets.randbits(128) if options.seed is None else options.seed,),
+            build_seed=(seed_of_rank(self.seed, plan.rank()),),
             isolate_workers=plan.isolate_workers,
             has_log=plan.link is not None and plan.link.kind != "shm",
         )
@@ -160,6 +178,17 @@ class NodeSpecs:
         workers = zip(self._plan.topology.workers_of(node), self._plan.devices[entry], strict=True)
         specs = tuple(WorkerSpec(id=id, factory=self._factories[entry], device=device) for id, device in workers)
         return replace(self.common, workers=specs)
+
+
+def _kinds(creators: Sequence[EnvCreator]) -> tuple[int, ...]:
+    kinds = first_equals([(each.create_env_fn, sorted(each.create_env_kwargs.items())) for each in creators])
+    if any(kinds):
+        log.warning(
+            "create_env_fn has %d different factories, counting their keyword arguments, so each one's share of the "
+            "work waits for its own workers. If any worker may do another's work, pass interchangeable=True",
+            len(set(kinds)),
+        )
+    return tuple(kinds)
 
 
 def _whole_batches(total: int | None, size: int) -> int | None:

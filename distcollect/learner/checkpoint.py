@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _FIELDS: dict[str, type] = {
     "format_version": int,
@@ -17,26 +17,37 @@ _FIELDS: dict[str, type] = {
     "policy_weights": Mapping,  # those that the next batch would have used
     "weights_are_new": bool,  # whether they would have become the next version
     "version_age": int,  # batches delivered under this version
-    "entropy": str,  # decimal: it may have more bits than torch.load accepts
+    "entropy": str,  # the seed, without the rank. Decimal: it may have more bits than torch.load accepts
     "generation": int,  # how often the run had been resumed
     "next_traj_id": int,
     "next_task_id": int,  # how many tasks have been delivered
-    "task_checksum": int,  # of the last of them
+    "task_checksum": int,  # of all of them
+    "checksum_is_of_last_task": bool,  # instead, if no batch has been delivered since a resume from format 2
     "episodes": int,  # as in `stats()`
     # By name, the pickle of each `configure_env` call as a tensor of bytes. These refer to a function of
     # `distcollect.util.pickling`, which must therefore stay where it is.
     "env_configuration": Mapping,
 }
-#: What a checkpoint of format 1 lacks.
-_NEW_IN_FORMAT_2 = {"next_task_id": 0, "task_checksum": 0, "episodes": 0, "env_configuration": {}}
+
+
+def _from_format_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    new = {"next_task_id": 0, "task_checksum": 0, "episodes": 0, "env_configuration": {}}
+    return {**state, **new, "format_version": 2}
+
+
+def _from_format_2(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**state, "checksum_is_of_last_task": True, "format_version": 3}
 
 
 def validated(state: Any) -> dict[str, Any]:
+    """`state` in the present format."""
     if not isinstance(state, Mapping) or "format_version" not in state:
         raise ValueError("this is not a distcollect checkpoint: pass what a collector's state_dict() returned")
     if state["format_version"] == 1:
-        state = {**state, **_NEW_IN_FORMAT_2}
-    elif state["format_version"] != FORMAT_VERSION:
+        state = _from_format_1(state)
+    if state["format_version"] == 2:
+        state = _from_format_2(state)
+    if state["format_version"] != FORMAT_VERSION:
         raise ValueError(
             f"the checkpoint has format version {state['format_version']!r}, and this release reads "
             f"versions 1 to {FORMAT_VERSION}: upgrade distcollect"

@@ -49,13 +49,13 @@ class Dispatcher:
         self._grouped: dict[int, GroupedBatch] = {}  # by pending batch, until its groups have arrived
         self._is_sending = False
         window = min(max_lag or 0, MAX_BATCHES_AHEAD) + 1 if topology.nodes_share_batches else _ASYNC_WINDOW
-        self.scheduler = Scheduler(window=window, max_lag=max_lag)
+        self.scheduler = Scheduler(window=window, max_lag=max_lag, kind_of=topology.kind_of)
         self._join_count: collections.Counter[int] = collections.Counter()  # by worker
         self._unseeded: set[int] = set()
         self._retiring_nodes: set[int] = set()
         self._contributors: dict[int, set[int]] = {}  # by pending batch: the workers whose fragments have arrived
         self.nodes = 0
-        #: The run's entropy and how often it has been resumed, from which every worker's seeds come.
+        #: The run's entropy on this rank and how often it has been resumed, from which every worker's seeds come.
         self.entropy, self.generation = entropy, 0
 
     def add_nodes(self, count: int) -> None:
@@ -73,7 +73,8 @@ class Dispatcher:
         """The user waits for a batch. `grouped` are the batches of whole episodes that begin now."""
         self.scheduler.request(version)
         for batch in grouped:
-            self._grouped[self.scheduler.begin_groups(count=len(batch.groups), random=batch.random).number] = batch
+            kinds = [self._topology.kind_in_turn(batch.first_group + slot) for slot in range(len(batch.groups))]
+            self._grouped[self.scheduler.begin_groups(kinds=kinds, random=batch.random).number] = batch
         self._send_credits()
 
     def join(self, worker: int) -> None:

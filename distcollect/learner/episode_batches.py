@@ -26,6 +26,8 @@ class GroupedBatch:
 
     tasks: TaskBatch
     groups: list[Group]
+    #: The number of its first group in the run, or in its round.
+    first_group: int
     random: bool
 
 
@@ -66,7 +68,13 @@ class EpisodePlanner:
         while len(self._drawn) < window and not self._surely_reaches_total(frames) and self._draw():
             pass
         new, self._begun = list(self._drawn)[self._begun :], len(self._drawn)
-        return [GroupedBatch(tasks=tasks, groups=tasks.groups(group_size), random=random) for tasks in new]
+        return [self._grouped(tasks, group_size=group_size, random=random) for tasks in new]
+
+    def _grouped(self, tasks: TaskBatch, *, group_size: int, random: bool) -> GroupedBatch:
+        # Groups are numbered by their tasks, so that a resumed run goes on with the same numbers.
+        size = self.tasks.batch_size
+        first_group = tasks.first_task // size * -(-size // group_size)
+        return GroupedBatch(tasks=tasks, groups=tasks.groups(group_size), first_group=first_group, random=random)
 
     def _surely_reaches_total(self, frames: int) -> bool:
         return self._total_frames is not None and frames + sum(map(len, self._drawn)) >= self._total_frames

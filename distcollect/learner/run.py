@@ -19,12 +19,14 @@ from distcollect.learner.engine import Engine
 from distcollect.learner.episode_batches import EpisodePlanner, GroupBuffer, GroupedBatch, pad_episodes
 from distcollect.learner.episode_log import EpisodeLog
 from distcollect.learner.info_columns import InfoColumns
+from distcollect.learner.starts import Starts
 from distcollect.learner.statistics import Statistics
 from distcollect.learner.tasks import TaskBatch, Tasks
 from distcollect.learner.topology import Topology
 from distcollect.learner.versions import Versions
 from distcollect.transport.messages import Reply
 from distcollect.util.errors import summary
+from distcollect.util.seeding import seed_of_rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,7 @@ class Progress:
     next_traj_id: int = 0
     next_task_id: int = 0
     task_checksum: int = 0
+    checksum_is_of_last_task: bool = False
     episodes: int = 0
 
 
@@ -75,7 +78,7 @@ def describe_failure(error: BaseException | None) -> str | None:
 class Run:
     """Asks the engine for batches, finishes them for the user, and keeps the count.
 
-    `tasks` is None unless the batches hold whole episodes.
+    `tasks` is None unless the batches hold whole episodes. `rank` gives the number that is mixed into `seed`.
     """
 
     def __init__(
@@ -87,9 +90,15 @@ class Run:
         settings: BatchSettings,
         tasks: Tasks | None,
         min_nodes: int,
+        seed: int,
+        rank: Callable[[], int],
     ) -> None:
         self.engine, self.versions, self.settings = engine, versions, settings
         self._topology, self._min_nodes = topology, min_nodes
+        #: It is alike on all ranks, so that any of them can resume from any checkpoint.
+        self.seed, self._rank = seed, rank
+        #: Only in a run of rounds.
+        self.starts = Starts() if tasks is not None and tasks.in_rounds else None
         self._planner: EpisodePlanner | None = None
         if tasks is not None:
             total, random = settings.total_frames, settings.init_random_frames
@@ -181,6 +190,9 @@ class Run:
         arrays = buffer.finish(tasks, first_traj_id=self._trajectories.next_id)
         self._trajectories.next_id += len(tasks)
         self._log.add_episodes(arrays, buffer.sources)
+        if self.starts is not None:
+            assert buffer.sources[0].schema is not None
+            self.starts.compare(arrays, buffer.sources[0].schema)
         arrays = self._without_excluded(arrays)
         self._note_collected(frames=arrays[NEXT_DONE].size, tasks=tasks)
         return (arrays, ()) if self.settings.traj_format == "cat" else (pad_episodes(arrays), (len(tasks),))
@@ -197,6 +209,7 @@ class Run:
             next_traj_id=self._trajectories.next_id,
             next_task_id=self.progress.next_task_id + len(tasks or ()),
             task_checksum=self.progress.task_checksum if tasks is None else tasks.checksum,
+            checksum_is_of_last_task=self.progress.checksum_is_of_last_task and tasks is None,
             episodes=self._log.episodes,
         )
 
@@ -209,8 +222,13 @@ class Run:
 
     def _start(self) -> None:
         self.has_started = True
+        self.engine.dispatcher.entropy = seed_of_rank(self.seed, self._rank())
         if self._planner is not None:
-            self._planner.tasks.skip_to(self.progress.next_task_id, checksum=self.progress.task_checksum)
+            self._planner.tasks.skip_to(
+                self.progress.next_task_id,
+                checksum=self.progress.task_checksum,
+                is_of_last_task=self.progress.checksum_is_of_last_task,
+            )
         elif (size := self.settings.frames_per_batch) is not None:
             random_frames = max(0, self.settings.init_random_frames - self.progress.frames)
             self.engine.dispatcher.scheduler.plan(batches=self.batches_left(), random_batches=-(-random_frames // size))
@@ -241,7 +259,7 @@ class Run:
         progress, dispatcher = self.progress, self.engine.dispatcher
         return {
             "format_version": checkpoint.FORMAT_VERSION,
-            "entropy": str(dispatcher.entropy),
+            "entropy": str(self.seed),
             "generation": dispatcher.generation,
             "env_configuration": checkpoint.store_calls(self.engine.calls.configuration),
             **vars(progress),
@@ -259,7 +277,7 @@ class Run:
         self.versions.load(state)
         self.progress = Progress(**{name: state[name] for name in vars(self.progress)})
         self._trajectories.next_id, self._log.episodes = state["next_traj_id"], state["episodes"]
-        self.engine.dispatcher.entropy = int(state["entropy"])
+        self.seed = int(state["entropy"])
         self.engine.dispatcher.generation = state["generation"] + 1
         self.engine.restore_configuration(checkpoint.load_calls(state["env_configuration"]))
 

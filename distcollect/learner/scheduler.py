@@ -5,6 +5,9 @@ in a sync run, and each node or worker by itself in an async one. A worker colle
 is the only ledger of credits.
 
 A batch of whole episodes has no team. Its slots are *groups*, and whichever worker is free takes the next one.
+
+A worker does only the work of its own *kind*, which stands for its env. While no worker of some kind is left, that work
+waits, so a loss does not take an env out of the data.
 """
 
 from __future__ import annotations
@@ -12,13 +15,13 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(kw_only=True, eq=False)
 class Team:
-    """Workers that fill batches together, and stand in for each other."""
+    """Workers that fill batches together. Those of one kind stand in for each other."""
 
     #: For each slot of the team's batches, the workers that usually fill it.
     slots: Sequence[Sequence[int]]
@@ -44,6 +47,8 @@ class PendingBatch:
     unassigned: set[int]
     #: How many slots have no fragment yet.
     missing: int
+    #: If its slots are groups: by kind, a heap of the unassigned ones.
+    queues: dict[int, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +69,14 @@ class Scheduler:
     Args:
         window: The most batches that one team may have pending.
         max_lag: No batch is delivered more than this many versions late. None means no limit.
+        kind_of: Gives a worker's kind.
     """
 
-    def __init__(self, *, window: int, max_lag: int | None) -> None:
-        self._window, self._max_lag = window, max_lag
+    def __init__(self, *, window: int, max_lag: int | None, kind_of: Callable[[int], int] = lambda worker: 0) -> None:
+        self._window, self._max_lag, self._kind_of = window, max_lag, kind_of
         self._teams: list[Team] = []
+        #: The live workers of each kind. Every kind in a team has an entry.
+        self._live_by_kind: dict[int, set[int]] = {}
         self._pending: dict[int, PendingBatch] = {}  # oldest first
         self._credits: dict[int, Credit] = {}
         self._owed: Counter[int] = Counter()  # by worker
@@ -93,9 +101,12 @@ class Scheduler:
 
     def add_team(self, team: Team) -> None:
         self._teams.append(team)
+        for worker in team.workers:
+            self._live_by_kind.setdefault(self._kind_of(worker), set())
 
     def join(self, worker: int) -> None:
         self.live.add(worker)
+        self._live_by_kind.setdefault(self._kind_of(worker), set()).add(worker)
         self._available.add(worker)
         self._changing.discard(worker)
 
@@ -108,6 +119,7 @@ class Scheduler:
     def leave(self, worker: int, *, has_successor: bool = False) -> list[PendingBatch]:
         """Take back the worker's credits. Returns the batches given up because their whole team is gone."""
         self.live.discard(worker)
+        self._live_by_kind.get(self._kind_of(worker), set()).discard(worker)
         self._available.discard(worker)
         if has_successor:
             self._changing.add(worker)
@@ -116,6 +128,8 @@ class Scheduler:
         for credit in self.held_by([worker]):
             del self._credits[credit.serial]
             credit.batch.unassigned.add(credit.slot)
+            if credit.batch.team is None:
+                heapq.heappush(credit.batch.queues[self._kind_of(worker)], credit.slot)
         del self._owed[worker]
         given_up = [
             batch
@@ -133,9 +147,12 @@ class Scheduler:
         """The user waits for a batch, with the policy at `version`. Only now may new batches begin."""
         self._version, self._user_is_waiting = version, True
 
-    def begin_groups(self, *, count: int, random: bool) -> PendingBatch:
-        """Begin a batch of `count` groups, while the user waits. The caller keeps to `window_for_groups`."""
-        return self._open(team=None, slots=count, random=random)
+    def begin_groups(self, *, kinds: Sequence[int], random: bool) -> PendingBatch:
+        """Begin a batch with a group for each of `kinds`, while the user waits, and within `window_for_groups`."""
+        batch = self._open(team=None, slots=len(kinds), random=random)
+        for slot, kind in enumerate(kinds):
+            batch.queues.setdefault(kind, []).append(slot)
+        return batch
 
     def window_for_groups(self, *, groups_per_batch: int, workers: int) -> int:
         """How many batches of groups may be pending: those in which each of `workers` finds `window` groups."""
@@ -152,6 +169,8 @@ class Scheduler:
     def _next_team(self) -> Team | None:
         # The version rises by at most one a batch, so a batch may queue behind max_lag others and no more.
         if self._max_lag is not None and len(self._pending) > self._max_lag:
+            return None
+        if not all(self._live_by_kind.values()):  # or an async run would go on with the other kinds alone
             return None
         free = (
             team
@@ -186,10 +205,8 @@ class Scheduler:
             batch.team.pending_batches -= 1
 
     def _fill(self, batch: PendingBatch) -> list[Credit]:
-        if batch.team is None:  # a worker holds one group at a time, so that none waits behind a long episode
-            free = sorted((worker for worker in self._available if not self._owed[worker]), key=self._turn)
-            slots = heapq.nsmallest(len(free), batch.unassigned)
-            return [self._grant(batch, slot, worker) for slot, worker in zip(slots, free, strict=False)]
+        if batch.team is None:
+            return self._give_out_groups(batch)
         if self._available.isdisjoint(batch.team.workers):  # those that are left are retiring
             return []
         credits, orphans = [], []
@@ -201,9 +218,19 @@ class Scheduler:
         if not orphans:
             return credits
         for slot in orphans:  # stand-ins are chosen last, by load
-            worker = min(self._available & batch.team.workers, key=self._turn)
-            credits.append(self._grant(batch, slot, worker, stands_in=True))
+            alike = self._live_by_kind[self._kind_of(batch.team.slots[slot][0])]
+            if stand_ins := alike & self._available & batch.team.workers:
+                credits.append(self._grant(batch, slot, min(stand_ins, key=self._turn), stands_in=True))
         return sorted(credits, key=lambda credit: credit.slot)  # so that a worker's rows follow each other in time
+
+    def _give_out_groups(self, batch: PendingBatch) -> list[Credit]:
+        """A worker holds one group at a time, so that none waits behind a long episode."""
+        free = sorted((worker for worker in self._available if not self._owed[worker]), key=self._turn)
+        return [
+            self._grant(batch, heapq.heappop(queue), worker)
+            for worker in free
+            if (queue := batch.queues.get(self._kind_of(worker)))
+        ]
 
     def _turn(self, worker: int) -> tuple[int, int, int]:
         """The worker that owes least, and then the one that has waited longest, gets a credit first."""

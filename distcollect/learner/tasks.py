@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import itertools
 import reprlib
 import warnings
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -20,14 +18,13 @@ from distcollect.data.arrays import OBJECT, Arrays, Key, as_key, blank, format_k
 from distcollect.data.group import Group, Start
 from distcollect.data.keys import FLAGS, IS_INIT, REWARD, STEP_COUNT
 from distcollect.data.widening import OBJECTS, Form, common_form, holds
+from distcollect.learner import checksums
 from distcollect.util import checks
 from distcollect.util.pickling import serialize
 
 _RESERVED = {("next",), ("collector",), ("action",), REWARD, IS_INIT, STEP_COUNT, *FLAGS}
 _NO_START = Start()
 _MOST_TASKS_SHOWN = 8
-#: That of an empty task.
-_NO_CHECKSUM = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +35,7 @@ class TaskBatch:
     starts: list[Start]
     #: The entries that are inputs of the policy: [tasks, ...].
     inputs: Arrays
-    #: Of the last task, so that a resume can tell whether the tasks repeat.
+    #: Of the run's tasks up to its last, so that a resume can tell whether the tasks repeat.
     checksum: int
 
     def __len__(self) -> int:
@@ -48,20 +45,29 @@ class TaskBatch:
         """The batch in groups of `size` episodes. The last may be short."""
         groups = []
         for first in range(0, len(self), size):
-            starts = self.starts[first : first + size]
-            inputs = {key: values[first : first + size] for key, values in self.inputs.items()}
-            is_empty = not inputs and all(start is _NO_START for start in starts)
-            pickled = None if is_empty else serialize("tasks", (starts, inputs))
-            groups.append(Group(first_task=self.first_task + first, size=len(starts), pickled=pickled))
+            places = range(first, min(first + size, len(self)))
+            try:
+                pickled = self._pickled(places)
+            except TypeError:
+                for place in places:  # so that the error names the one at fault
+                    self._pickled(range(place, place + 1))
+                raise
+            groups.append(Group(first_task=self.first_task + first, size=len(places), pickled=pickled))
         return groups
+
+    def _pickled(self, places: range) -> bytes | None:
+        starts = self.starts[places.start : places.stop]
+        inputs = {key: values[places.start : places.stop] for key, values in self.inputs.items()}
+        if not inputs and all(start is _NO_START for start in starts):
+            return None
+        return serialize(_numbers(self.first_task + places.start, len(places)), (starts, inputs))
 
     def describe(self, group: Group) -> str:
         """A group's tasks for an error message, such as "tasks 4 to 5: {'seed': 7}, {'seed': 8}"."""
-        first, last = group.first_task, group.first_task + group.size - 1
-        numbers = f"task {first}" if first == last else f"tasks {first} to {last}"
+        numbers, first = _numbers(group.first_task, group.size), group.first_task - self.first_task
         if group.pickled is None:
             return numbers
-        places = range(first - self.first_task, last - self.first_task + 1)
+        places = range(first, first + group.size)
         shown = [reprlib.repr(self._entries(place)) for place in places[:_MOST_TASKS_SHOWN]]
         return f"{numbers}: {', '.join(shown + ['...'] * (group.size > len(shown)))}"
 
@@ -80,60 +86,71 @@ class Tasks:
     """
 
     def __init__(self, tasks: Iterable[Any] | None, *, batch_size: int, in_rounds: bool = False) -> None:
-        self._tasks, self._batch_size, self._in_rounds = tasks, batch_size, in_rounds
+        self._tasks, self.batch_size, self.in_rounds = tasks, batch_size, in_rounds
         self._iterator: Iterator[Any] | None = None
         self._forms: dict[Key, Form] | None = None
         self._drawn = 0
+        #: Of the tasks that have been drawn.
+        self._checksum = 0
+        self._last: Any = {}
 
     def count(self) -> int | None:
         """How many tasks there are, if the iterable says."""
-        return len(self._tasks) if isinstance(self._tasks, Sized) else None
+        try:
+            return len(self._tasks) if isinstance(self._tasks, Sized) else None
+        except TypeError:  # a DataLoader has a length only if its data set has
+            return None
 
     def _take(self, count: int) -> Iterator[Any]:
         if self._iterator is None:
             assert self._tasks is not None
             self._iterator = iter(self._tasks)
-        return itertools.islice(self._iterator, count)
+        for task in itertools.islice(self._iterator, count):
+            self._drawn, self._last = self._drawn + 1, task
+            if not isinstance(task, Mapping) or len(task.keys()):  # an empty task is as good as none
+                self._checksum = checksums.checksum(task, self._checksum)
+            yield task
 
-    def skip_to(self, task_id: int, *, checksum: int) -> None:
-        """Draw and discard the tasks that were delivered before a resume. `checksum` is that of their last batch."""
+    def skip_to(self, task_id: int, *, checksum: int, is_of_last_task: bool) -> None:
+        """Draw and discard the tasks that were delivered before a resume, and compare them with their `checksum`."""
         if task_id == 0:
             return
-        last = self.draw(min(task_id, self._batch_size))  # which fixes the forms as it did before
-        found = _NO_CHECKSUM if last is None else last.checksum
+        self.draw(min(task_id, self.batch_size))  # which fixes the forms as it did before
         if self._tasks is None:
             self._drawn = task_id
         else:
-            for number, task in collections.deque(enumerate(self._take(task_id - self._drawn), self._drawn), maxlen=1):
-                self._drawn, found = number + 1, _checksum(*_parse(task, number))
+            for _ in self._take(task_id - self._drawn):
+                pass
         if self._drawn < task_id:
             raise ValueError(
                 f"the checkpoint is at task {task_id}, but tasks ended after {self._drawn}: "
                 "give the same tasks again, from their beginning"
             )
-        if found != checksum:
-            warnings.warn(
-                f"task {task_id - 1} is not what it was before the resume, so tasks may be repeated or skipped: "
-                "give the same tasks in the same order, and seed any shuffling",
-                stacklevel=1,
-            )
+        if checksum == (_checksum_of_format_2(self._last, task_id - 1) if is_of_last_task else self._checksum):
+            return
+        problem = (
+            f"the first {task_id} tasks are not those that were delivered before the resume, so tasks may be repeated "
+            "or skipped: give the same tasks in the same order, and seed any shuffling"
+        )
+        if self.count() is not None:
+            raise ValueError(f"{problem}. If they are meant to differ, pass tasks=iter(tasks)")
+        warnings.warn(problem, stacklevel=1)  # a generator may choose its tasks from the results so far
 
     def draw(self, count: int | None = None) -> TaskBatch | None:
         """The next batch's tasks, or None if there are no more."""
-        first, count = 0 if self._in_rounds else self._drawn, count or self._batch_size
+        first, count = 0 if self.in_rounds else self._drawn, count or self.batch_size
         if self._tasks is None:
             self._drawn += count
-            return TaskBatch(first_task=first, starts=[_NO_START] * count, inputs={}, checksum=_NO_CHECKSUM)
+            return TaskBatch(first_task=first, starts=[_NO_START] * count, inputs={}, checksum=self._checksum)
         # Each is copied before the next is drawn, since a generator may yield one dict again and again.
         parsed = [_parse(task, task_id) for task_id, task in enumerate(self._take(count), first)]
         if not parsed:
             return None
-        self._drawn += len(parsed)
         return TaskBatch(
             first_task=first,
             starts=[start for start, _ in parsed],
             inputs=self._stack([each for _, each in parsed], first),
-            checksum=_checksum(*parsed[-1]),
+            checksum=self._checksum,
         )
 
     def _stack(self, inputs: list[dict[Key, Any]], first: int) -> Arrays:
@@ -177,28 +194,17 @@ def _parse(task: Any, task_id: int) -> tuple[Start, dict[Key, Any]]:
         if key[:1] in _RESERVED:
             raise ValueError(f"task {task_id} has an entry {key[0]!r}, which batches use for something else: rename it")
     is_plain = seed is None and options is None
-    return _NO_START if is_plain else Start(seed=seed, options=_own_copy(options)), inputs
+    return _NO_START if is_plain else Start(seed=seed, options=own_copy(options, task_id)), inputs
 
 
-def _checksum(start: Start, inputs: dict[Key, Any]) -> int:
-    if start is _NO_START and not inputs:
-        return _NO_CHECKSUM
-    return zlib.crc32(repr(_contents([start.seed, start.options, inputs])).encode(errors="replace"))
+def _numbers(first: int, count: int) -> str:
+    return f"task {first}" if count == 1 else f"tasks {first} to {first + count - 1}"
 
 
-def _contents(value: Any) -> Any:
-    """The numbers and text in `value`, which unlike its pickle are alike in every process. Checkpoints use it."""
-    if isinstance(value, NonTensorData):
-        return _contents(value.data)
-    if isinstance(value, Mapping):
-        return sorted(repr(_contents(item)) for item in value.items())
-    if isinstance(value, list | tuple):
-        return [_contents(each) for each in value]
-    if isinstance(value, torch.Tensor):
-        value = to_array(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return None if value.dtype.hasobject else zlib.crc32(value.tobytes())
-    return value if type(value) in (bool, int, float, str) else None
+def _checksum_of_format_2(task: Any, task_id: int) -> int:
+    start, inputs = _parse(task, task_id)
+    is_empty = start is _NO_START and not inputs
+    return 0 if is_empty else checksums.checksum_of_format_2([start.seed, start.options, inputs])
 
 
 def _leaves(entries: Mapping[Any, Any], prefix: Key, task_id: int) -> Iterator[tuple[Key, Any]]:
@@ -208,15 +214,21 @@ def _leaves(entries: Mapping[Any, Any], prefix: Key, task_id: int) -> Iterator[t
         if isinstance(value, Mapping) and len(value) and all(map(_is_key, value.keys())):
             yield from _leaves(value, (*prefix, *as_key(name)), task_id)
         else:
-            yield (*prefix, *as_key(name)), _own_copy(value)
+            yield (*prefix, *as_key(name)), own_copy(value, task_id)
 
 
 def _is_key(name: Any) -> bool:
     return isinstance(name, str) or (isinstance(name, tuple) and bool(name) and all(isinstance(n, str) for n in name))
 
 
-def _own_copy(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+def own_copy(value: Any, task_id: int) -> Any:
+    """A copy of a task, or of one of its entries."""
+    try:
+        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    except Exception as error:
+        raise TypeError(
+            f"task {task_id} cannot be copied ({error}): make what cannot be pickled where it is used"
+        ) from error
 
 
 def _as_numbers(value: Any) -> np.ndarray | None:

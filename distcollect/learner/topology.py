@@ -20,6 +20,8 @@ class Topology:
     workers_share_batches: bool
     #: A batch's dimensions in front of those of one worker's fragment.
     leading_shape: Shape
+    #: For each entry of `create_env_fn`, a number that it shares with those whose workers may do its work.
+    kinds: tuple[int, ...] = (0,)
 
     @property
     def slots(self) -> int:
@@ -31,6 +33,13 @@ class Topology:
 
     def workers_of(self, node: int) -> range:
         return range(node * self.workers_per_node, (node + 1) * self.workers_per_node)
+
+    def kind_of(self, worker: int) -> int:
+        return self.kind_in_turn(self.node_of(worker))
+
+    def kind_in_turn(self, number: int) -> int:
+        """The kind of the node, or of the group of episodes, with this number. Both take the entries in turn."""
+        return self.kinds[number % len(self.kinds)]
 
     def share_batches(self, first: int, second: int) -> bool:
         """Whether these two workers' fragments may be in the same batch."""

@@ -13,9 +13,13 @@ import numpy as np
 from tensordict.nn import InteractionType
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def integer(name: str, value: Any, least: int, off: str = "") -> int:
     """A whole number, however it is typed: 1e6 and numpy's integers count."""
-    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value) and value % 1 == 0
+    whole = _is_number(value) and abs(value) < math.inf and value % 1 == 0
     if not whole or value < least:
         error = ValueError if isinstance(value, numbers.Real) else TypeError
         raise error(f"{name} must be an integer of at least {least}{off}, not {value!r}")
@@ -27,9 +31,16 @@ def optional_integer(name: str, value: Any, least: int) -> int | None:
 
 
 def seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+    if not (_is_number(value) and value > 0):
         raise ValueError(f"{name} must be a positive number of seconds, such as 30, not {value!r}")
-    return min(float(value), 1e6)
+    return float(min(value, 1e6))
+
+
+def timeout(value: Any) -> float:
+    """How long a call may wait. It is infinite for None, and for more years than a lock can be told to wait."""
+    if value is not None and not (_is_number(value) and value >= 0):
+        raise ValueError(f"timeout must be a number of seconds, such as 60, or None, not {value!r}")
+    return math.inf if value is None or value > 1e9 else float(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+
+#: The first entry of the spawn key of a rank's seed. Those of the seeds for workers are lower.
+_RANK_STREAM = 3
 
 
 def spawn_seeds(seed: int | np.random.SeedSequence, count: int) -> list[int]:
@@ -14,6 +18,19 @@ def spawn_seeds(seed: int | np.random.SeedSequence, count: int) -> list[int]:
     sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
     seeds: list[int] = (sequence.generate_state(count) >> 1).tolist()
     return seeds
+
+
+def default_rank() -> int:
+    """This process's rank in torch's default process group, or 0 if there is none."""
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def seed_of_rank(seed: int, rank: int) -> int:
+    """`seed` itself for rank 0, and an independent one for each other rank."""
+    if rank == 0:
+        return seed
+    words = np.random.SeedSequence(seed, spawn_key=(_RANK_STREAM, rank)).generate_state(4).tolist()
+    return sum(word << 32 * place for place, word in enumerate(words))
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:

@@ -3,13 +3,14 @@ import os
 import signal
 import threading
 
+import gymnasium
 import psutil
 import pytest
 import torch
 
 import distcollect as dc
 from tests.episode_fakes import WORKER_ID, Dice, first_draw
-from tests.fakes import Const, Count
+from tests.fakes import Const, Count, Wordy
 from tests.helpers import assert_equal, collector, until, values, workers_alive
 
 
@@ -99,3 +100,70 @@ def test_bad_rounds_are_refused_before_a_worker_starts(options, message):
     with pytest.raises(ValueError, match=message):
         dc.Evaluator(Dice, **options)
     assert not workers_alive()
+
+
+class GoesOn(Dice):
+    """Like a game with lives, it starts each episode where the last one ended."""
+
+    def observe(self):
+        return super().observe() + self.steps
+
+
+class Numbered(Wordy):
+    resets = 0
+
+    def reset(self, **kwargs):
+        self.resets += 1
+        observation, info = super().reset(**kwargs)
+        return observation | {"text": f"game {self.resets}"}, info
+
+
+class Timed(Dice):
+    """Its starts repeat. Its info does not, and what follows a start depends on the action."""
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"count": self.steps}
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + action, *rest
+
+
+STARTS = [
+    (GoesOn, {"postproc": len}, [True, False, False]),
+    (Numbered, {"traj_format": "cat"}, [True, False, False]),
+    (lambda: dc.GymWrapper(Timed(), info_keys=["count"]), {}, [True, True, True]),
+    (GoesOn, {"exclude_keys": ["observation"]}, [None, None, None]),
+]
+
+
+@pytest.mark.parametrize(("make", "options", "expected"), STARTS)
+def test_a_result_says_whether_its_round_had_the_first_ones_starts(make, options, expected, caplog):
+    with dc.Evaluator(make, Const(), episodes=3, **options) as evaluator:
+        results = [evaluator.evaluate({"weight": torch.tensor([weight])}) for weight in (1.0, 2.0, 3.0)]
+    assert [result["same_starts"] for result in results] == expected
+    assert caplog.text.count("episodic lives") == (False in expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("by_life", [True, False])
+def test_atari_episodes_that_end_with_a_life_do_not_have_the_same_starts(by_life):
+    wrappers, ale = pytest.importorskip("stable_baselines3.common.atari_wrappers"), pytest.importorskip("ale_py")
+    gymnasium.register_envs(ale)
+
+    def make():
+        return wrappers.AtariWrapper(gymnasium.make("ALE/Breakout-v5", frameskip=1), terminal_on_life_loss=by_life)
+
+    with dc.Evaluator(make, episodes=2) as evaluator:
+        first, second = evaluator.evaluate(), evaluator.evaluate()
+    assert first["same_starts"] is True and second["same_starts"] is not by_life
+
+
+@pytest.mark.parametrize("seconds", [1e12, 10**400], ids=["1e12", "10**400"])
+def test_a_very_long_timeout_is_a_wait(seconds):
+    limits = dict.fromkeys(("heartbeat_timeout", "step_timeout", "fragment_timeout", "startup_timeout"), seconds)
+    with dc.Evaluator(lambda: Count(delay=0.05), episodes=1, **limits) as evaluator:
+        evaluator.submit()
+        assert evaluator.poll(seconds)["returns"] == [3]
+    with collector("dist-sync", [lambda: Count(delay=0.05)], frames=2) as running:
+        assert values(running.next(timeout=seconds), "observation") == [1, 2]

@@ -1,10 +1,12 @@
 """`tasks`: what each episode starts from, and what becomes of a task that cannot be run."""
 
+import dataclasses
 import functools
 import gc
 import itertools
-import warnings
+import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,23 +112,87 @@ def test_a_resume_neither_repeats_nor_skips_a_task(kind):
             next(running)
 
 
-@pytest.mark.filterwarnings("always")
-@pytest.mark.parametrize("delivered", [1, 3])
-def test_a_resume_warns_if_the_tasks_do_not_repeat(delivered):
-    def tasks(order):
-        return [{"goal": torch.tensor([number]), "options": {"thing": object()}} for number in order]
+@dataclasses.dataclass
+class Scene:
+    number: int
 
-    with episode_collector("in-process", Dice, episodes=2, tasks=tasks(range(8))) as running:
-        list(itertools.islice(running, delivered))
-        state = running.state_dict()
-    for others, expected in ((tasks(range(8)), 0), (tasks(reversed(range(8))), 1), (None, 1)):
-        with (
-            episode_collector("in-process", Dice, episodes=2, tasks=others) as running,
-            warnings.catch_warnings(record=True) as caught,
-        ):
+
+FORMS = {
+    "tensor": lambda number: {"goal": torch.tensor([number]), "options": {"thing": object()}},
+    "seed": lambda number: {"seed": number},
+    "path": lambda number: {"options": {"scene": Path(f"{number}.xml")}},
+    "dataclass": lambda number: {"options": {"scene": Scene(number)}},
+    "set": lambda number: {"options": {"parts": {"floor", f"part {number}"}}},
+}
+
+
+def state_after(batches, tasks, state=None):
+    with episode_collector("in-process", Dice, episodes=2, tasks=tasks) as running:
+        if state is not None:
             running.load_state_dict(state)
-            next(running)
-        assert sum("is not what it was before the resume" in str(each.message) for each in caught) == expected
+        assert len(list(itertools.islice(running, batches))) == batches
+        return running.state_dict()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("changed", [0, 3, 5])
+def test_a_resume_refuses_a_list_in_which_any_delivered_task_has_changed(form, changed):
+    def tasks(order):
+        return [FORMS[form](number) for number in order]
+
+    state = state_after(2, tasks(range(8)), state_after(1, tasks(range(8))))
+    assert state_after(2, tasks([0, 1, 2, 3, 4, 5, 9, 8, 7]), state)["next_task_id"] == 9
+    shuffled = list(range(8))
+    shuffled[changed], shuffled[7] = 7, changed
+    with pytest.raises(ValueError, match="first 6 tasks are not those .* seed any shuffling"):
+        state_after(1, tasks(shuffled), state)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"seed": seed} for seed in (7, 1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "others", [lambda: iter(Stream()), lambda: DataLoader(Stream(), batch_size=None), lambda: None]
+)
+def test_tasks_without_a_length_may_differ_after_a_resume(others):
+    state = state_after(1, [{"seed": seed} for seed in range(4)])
+    with pytest.warns(UserWarning, match="first 2 tasks are not those"):
+        assert state_after(1, others(), state)["next_task_id"] == 4
+
+
+def test_a_checkpoint_of_format_2_is_judged_on_its_last_task_and_its_successors_on_all():
+    def run(seeds, state, *, batches=1):
+        with episode_collector("in-process", Dice, Const(), episodes=1, tasks=[{"seed": s} for s in seeds]) as running:
+            running.load_state_dict(state)
+            list(itertools.islice(running, batches))
+            return running.state_dict()
+
+    old = torch.load(ROOT / "tests/fixtures/checkpoint-v2.pt")
+    with pytest.raises(ValueError, match="first 6 tasks are not those"):
+        run([0, 1, 2, 3, 4, 6, 5, 7], old)
+    new = run(range(8), run(range(8), old, batches=0))
+    assert run(range(8), new)["next_task_id"] == 8
+    with pytest.raises(ValueError, match="first 7 tasks are not those"):
+        run([7, 1, 2, 3, 4, 5, 6, 0], new)
+
+
+def holds_a_lock():
+    lock = threading.Lock()
+    return lambda: lock
+
+
+@pytest.mark.parametrize("make", [threading.Lock, holds_a_lock])
+@pytest.mark.parametrize("entry", ["options", "tool"])
+@pytest.mark.parametrize("kind", sampled(["in-process", "dist-sync", "evaluator"], quick=["in-process", "evaluator"]))
+def test_a_task_that_cannot_be_pickled_is_named(kind, entry, make):
+    tasks = [{entry: {"thing": make() if number == 3 else None}} for number in range(5)]
+    with pytest.raises(TypeError, match="task 3 cannot be .*lock"):
+        if kind == "evaluator":
+            dc.Evaluator(Dice, tasks=tasks)
+        else:
+            list(episode_collector(kind, BACK_ENDS["serial"], episodes=2, tasks=tasks))
 
 
 class Generated(torch.utils.data.Dataset):
@@ -160,7 +226,6 @@ def test_a_task_entry_cannot_be_recurrent_state():
         next(episode_collector("in-process", Dice, remember, episodes=1, tasks=[{"steps": [1.0]}]))
 
 
-@pytest.mark.filterwarnings("error:task 5 is not what it was")
 def test_format_version_2_loads():
     """Another process wrote it: after `set_bonus(100)`, 2 batches of 3 such tasks, and a push after each."""
     tasks = [{"seed": seed} for seed in range(8)]

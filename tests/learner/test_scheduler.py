@@ -10,16 +10,20 @@ from distcollect.learner.topology import Topology
 class Simulation:
     """Workers, a user and faults, acting in a random order."""
 
-    def __init__(self, seed, faults):
+    def __init__(self, seed, faults, mixed=False):
         self.rng = rng = random.Random(seed)
         self.faults, self.sync = faults, rng.random() < 0.5
         nodes, workers, joint = rng.randint(1, 4), rng.randint(1, 3), rng.random() < 0.5
         self.lag = rng.choice([0, 1, 3] if self.sync else [None, 0, 1, 2, 5])
         self.window = self.lag + 1 if self.sync else 2
-        self.scheduler = Scheduler(window=self.window, max_lag=self.lag)
-        topology = Topology(
-            workers_per_node=workers, nodes_share_batches=self.sync, workers_share_batches=joint, leading_shape=()
+        self.topology = topology = Topology(
+            workers_per_node=workers,
+            nodes_share_batches=self.sync,
+            workers_share_batches=joint,
+            leading_shape=(),
+            kinds=tuple(rng.randrange(3) for _ in range(nodes)) if mixed else (0,),
         )
+        self.scheduler = Scheduler(window=self.window, max_lag=self.lag, kind_of=topology.kind_of)
         for team in topology.teams(range(nodes)):
             self.scheduler.add_team(team)
         self.total, self.random = rng.randint(1, 30), rng.randint(0, 4)
@@ -32,6 +36,9 @@ class Simulation:
     def assign(self):
         for credit in self.scheduler.assign():
             assert credit.worker in self.scheduler.live
+            assert self.topology.kind_of(credit.worker) == self.topology.kind_of(
+                credit.batch.team.slots[credit.slot][0]
+            )
             self.queues[credit.worker].append((credit, self.version))
 
     def ask(self):
@@ -72,7 +79,8 @@ class Simulation:
     def run(self):
         while len(self.delivered) < self.total:
             busy = [worker for worker, queue in self.queues.items() if queue]
-            if self.faults and (self.rng.random() < 0.1 or not self.scheduler.live):
+            lacks_a_kind = set(map(self.topology.kind_of, self.scheduler.live)) != set(self.topology.kinds)
+            if self.faults and (self.rng.random() < 0.1 or (lacks_a_kind and not busy)):
                 self.toggle(self.rng.choice(list(self.queues)))
             elif not self.asking and (not busy or self.rng.random() < 0.4):
                 self.ask()
@@ -85,10 +93,10 @@ class Simulation:
         return self
 
 
-@pytest.mark.parametrize("faults", [False, True])
-def test_no_fragment_is_lost_or_repeated_and_the_lag_bound_holds(faults):
+@pytest.mark.parametrize(("faults", "mixed"), [(False, False), (True, False), (True, True)])
+def test_no_fragment_is_lost_or_repeated_and_the_lag_bound_holds(faults, mixed):
     for seed in range(1000):
-        run = Simulation(seed, faults).run()
+        run = Simulation(seed, faults, mixed).run()
         serials = [credit.serial for _, slots in run.delivered for credit, _ in slots.values()]
         assert len(serials) == len(set(serials))
         assert not run.arrived and not any(run.queues.values()), "more was collected than delivered"
@@ -113,3 +121,33 @@ def test_survivors_share_the_slots_of_the_lost():
     scheduler.join(3)
     scheduler.request(0)
     assert [(credit.slot, credit.worker) for credit in scheduler.assign()] == [(0, 1), (1, 1), (2, 3), (3, 3)]
+
+
+def test_each_group_runs_once_on_its_own_kind_and_no_free_worker_of_that_kind_idles():
+    for seed in range(300):
+        rng = random.Random(seed)
+        kind_of = [rng.randrange(3) for _ in range(rng.randint(1, 5))]
+        workers, scheduler = range(len(kind_of)), Scheduler(window=2, max_lag=None, kind_of=kind_of.__getitem__)
+        scheduler.request(0)
+        wanted = [rng.choices(kind_of, k=rng.randint(1, 6)) for _ in range(3)]
+        batches = [scheduler.begin_groups(kinds=kinds, random=False) for kinds in wanted]
+        ran, retired = [], set()
+        while any(batch.missing for batch in batches):
+            worker = rng.choice(workers)
+            if worker not in scheduler.live:
+                scheduler.join(worker)
+            elif (fate := rng.random()) < 0.2:
+                scheduler.leave(worker, has_successor=worker in retired)
+                retired.discard(worker)
+            elif fate < 0.3:
+                scheduler.retire(worker)
+                retired.add(worker)
+            else:
+                for credit in scheduler.held_by([worker]):
+                    scheduler.arrive(credit)
+                    ran.append((credit.batch.number, credit.slot, kind_of[worker]))
+            scheduler.assign()
+            waiting = {wanted[batch.number][slot] for batch in batches for slot in batch.unassigned}
+            assert waiting.isdisjoint(kind_of[free] for free in scheduler.live - retired - scheduler.busy())
+        assert sorted(ran) == [(n, slot, kind) for n, kinds in enumerate(wanted) for slot, kind in enumerate(kinds)]
+        assert [scheduler.deliver() for _ in batches] == batches
