@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 
 from distcollect.envs.libs.gym.registrations import Registration, export_registrations, import_registrations
+from distcollect.util import sent_settings
+from distcollect.util.module_settings import changed_settings
 from distcollect.util.script import Script
 from distcollect.util.settings import LoggingSettings, TorchSettings, WarningFilter
 
@@ -23,6 +25,7 @@ class Context:
     recursion_limit: int
     warning_filters: list[WarningFilter]
     logging: LoggingSettings
+    settings: list[sent_settings.SentSetting]
     script: Script
     registrations: list[Registration]
     torch: TorchSettings
@@ -34,6 +37,7 @@ class Context:
             recursion_limit=sys.getrecursionlimit(),
             warning_filters=WarningFilter.capture_all(),
             logging=LoggingSettings.capture(),
+            settings=changed_settings(),
             script=Script.capture(),
             registrations=export_registrations(),
             torch=TorchSettings.capture(),
@@ -45,6 +49,8 @@ class Context:
         for each in self.warning_filters:
             each.apply()
         self.logging.apply()
+        sent_settings.receive(self.settings)
         self.script.apply()
+        sent_settings.turn_switches()  # an error in those imports was only a warning, but that of a setting is not
         import_registrations(self.registrations)
         self.torch.apply()

@@ -14,6 +14,7 @@ import warnings
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import Any
 
 #: Code in these folders is not the user's own.
 _LIBRARIES = (
@@ -22,6 +23,19 @@ _LIBRARIES = (
     site.getusersitepackages(),
     f"{Path(__file__).parents[1]}/",
 )
+
+
+def is_users_file(file: str) -> bool:
+    """Whether this is not an installed library's. A cluster's modules put further site-packages on the path."""
+    return not (file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file)
+
+
+def running_files() -> dict[str, dict[str, Any]]:
+    """The main script and the user's files that are on the stack, outermost first, each with its global variables."""
+    main = vars(sys.modules["__main__"])
+    frames = reversed([frame for frame, _ in traceback.walk_stack(sys._getframe())])
+    files = {main.get("__file__") or "": main} | {frame.f_code.co_filename: frame.f_globals for frame in frames}
+    return {file: variables for file, variables in files.items() if file and is_users_file(file)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +55,12 @@ class Script:
 
     @staticmethod
     def capture() -> Script:
-        stack = {frame.f_code.co_filename: frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe())}
-        running = {variables.get("__name__") for variables in stack.values()}
+        running = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())}
         main = vars(sys.modules["__main__"])
         main_file = main.get("__file__")
         modules = [
             module
-            for file in (main_file, *reversed(stack))
-            if file and not file.startswith(_LIBRARIES)
+            for file in running_files()
             for module in _unused_imports(_source(file))
             if module in sys.modules and module not in running
         ]

@@ -1,0 +1,220 @@
+"""Finds the settings that the script has changed in the user's modules, as by `config.LEVEL = 2`.
+
+A *setting* is a name that a module, or a class in it, binds once to a literal, and that the module's own code never
+changes. So is a name that imports a setting. All else is the module's state, or is computed on import, and each
+process has its own.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+from distcollect.util.pickling import serialize
+from distcollect.util.script import is_users_file, running_files
+from distcollect.util.sent_settings import SentSetting, find_owner, received
+from distcollect.util.source_names import Change, ClassPath, SourceNames, read_names
+
+_CONTAINERS = (dict, list, set)
+#: The literal of a name that a class only inherits. The script may give the class a value of its own.
+_INHERITED = object()
+_OWN_CLASS = ("cls", "type(self)", "self.__class__")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _File:
+    """A module of the user's, or the main script."""
+
+    variables: Mapping[str, Any]
+    names: SourceNames
+
+    def absolute(self, module: str) -> str:
+        try:
+            return importlib.util.resolve_name(module, self.variables.get("__package__"))
+        except ImportError:
+            return ""
+
+    def changes_of(self, setting: _Setting) -> list[Change]:
+        """The statements that change a setting of another file."""
+        return [each for each in self.names.changes(setting.name) if self._means(each, setting)]
+
+    def _means(self, change: Change, setting: _Setting) -> bool:
+        if not change.owner:
+            return not change.rebinds and self.variables.get(change.name) is setting.value
+        owners_name = (setting.module, *setting.classes)[-1].rpartition(".")[2]
+        return change.owner.rpartition(".")[2] == owners_name or self.variables.get(change.owner) is setting.owner
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Setting:
+    """A name that is bound once to a literal, or imports one. It is a setting unless it turns out to be state."""
+
+    module: str
+    classes: ClassPath = ()
+    #: The module, or the class.
+    owner: Any
+    name: str
+    literal: Any
+    #: The setting that this name imports, if any.
+    origin: _Setting | None = None
+
+    @property
+    def value(self) -> Any:
+        return vars(self.owner)[self.name]
+
+    @property
+    def is_changed(self) -> bool:
+        return not _is_same(self.value, self.literal)
+
+
+def changed_settings() -> list[SentSetting]:
+    """The settings that a fresh import would get wrong."""
+    modules = _UsersModules()
+    # This process may be a worker, which has not imported all that its own processes will.
+    passed_on = [each for each in received() if each.module not in sys.modules]
+    return passed_on + [modules.to_send(setting) for setting in modules.settings() if modules.must_travel(setting)]
+
+
+class _UsersModules:
+    """The imported modules that are the user's own."""
+
+    def __init__(self) -> None:
+        #: In the order in which their imports ended, which is that of `sys.modules`.
+        self._files: dict[str, _File] = {}
+        for name, module in list(sys.modules.items()):
+            # Not `vars`, which would load a lazy module.
+            variables = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+            file = str(variables.get("__file__"))
+            if name == variables.get("__name__") != "__main__" and file.endswith(".py") and is_users_file(file):
+                self._files[name] = _File(variables=variables, names=read_names(file))
+        self._running = [
+            _File(variables=variables, names=read_names(file, is_main=variables.get("__name__") == "__main__"))
+            for file, variables in running_files().items()
+        ]
+        self._by_module: dict[str, dict[str, _Setting]] = {}
+
+    def settings(self) -> list[_Setting]:
+        return [*(each for module in self._files for each in self._of_module(module).values()), *self._of_classes()]
+
+    def _of_module(self, module: str) -> dict[str, _Setting]:
+        if module in self._by_module or module not in self._files:
+            return self._by_module.get(module, {})
+        self._by_module[module] = {}  # for a circle of imports
+        file, make = self._files[module], functools.partial(_Setting, module=module, owner=sys.modules[module])
+        bindings, found = file.names.bindings.get((), collections.Counter()), {}
+        for source, name, alias in file.names.from_imports:
+            there = self._of_module(file.absolute(source))
+            for own, its in ({each: each for each in there} if name == "*" else {alias: name}).items():
+                if its in there and bindings[own] == (0 if name == "*" else 1):
+                    found[own] = make(name=own, literal=there[its].literal, origin=there[its])
+        found |= {name: make(name=name, literal=value) for name, value in file.names.literals.get((), {}).items()}
+        self._by_module[module] = {name: each for name, each in found.items() if name in file.variables}
+        return self._by_module[module]
+
+    def _of_classes(self) -> Iterator[_Setting]:
+        classes = [
+            (module, path, cls)
+            for module, file in self._files.items()
+            for path in file.names.bindings
+            if isinstance(cls := find_owner(sys.modules[module], path), type) and not issubclass(cls, enum.Enum)
+        ]
+        literals = {id(cls): self._files[module].names.literals[path] for module, path, cls in classes}
+        for module, path, cls in classes:
+            inherited = {name for base in cls.__mro__[1:] for name in literals.get(id(base), ())}
+            unbound = inherited - self._files[module].names.bindings[path].keys()
+            for name, literal in (dict.fromkeys(sorted(unbound), _INHERITED) | literals[id(cls)]).items():
+                # A named tuple, or a dataclass with slots, puts a descriptor in the place of a default.
+                if name in vars(cls) and not inspect.isdatadescriptor(vars(cls)[name]):
+                    yield _Setting(module=module, classes=path, owner=cls, name=name, literal=literal)
+
+    def must_travel(self, setting: _Setting) -> bool:
+        if not setting.is_changed or (setting.origin is not None and setting.value is setting.origin.value):
+            return False
+        if setting.literal is _INHERITED and not self._changes_of(setting):  # a metaclass has set it on import
+            return False
+        return not self._is_state(setting)
+
+    def _changes_of(self, setting: _Setting) -> list[Change]:
+        return [change for file in (*self._running, *self._files.values()) for change in file.changes_of(setting)]
+
+    def _is_state(self, setting: _Setting) -> bool:
+        if setting.classes:
+            modules = {base.__module__ for base in setting.owner.__mro__} & self._files.keys()
+            return any(self._changes_class(module, setting) for module in {setting.module, *modules})
+        if any(not change.owner for change in self._files[setting.module].names.changes(setting.name)):
+            return True
+        if setting.origin is not None:
+            return self._is_state(setting.origin)
+        if setting.literal is not None and setting.literal is not False:
+            return False
+        # One module may keep its state in another: "if shared.CLIENT is None: shared.CLIENT = connect()".
+        idle = (file for file in self._files.values() if all(file.variables is not f.variables for f in self._running))
+        return any(change.is_lazy for file in idle for change in file.changes_of(setting))
+
+    def _changes_class(self, module: str, setting: _Setting) -> bool:
+        """Whether this module changes the attribute of a class. `self.level = 2` changes only an instance's."""
+        for change in self._files[module].names.changes(setting.name):
+            is_own_class = change.owner in _OWN_CLASS or (change.owner == "self" and not change.rebinds)
+            cls = find_owner(sys.modules[module], change.classes if is_own_class else change.owner.split("."))
+            if isinstance(cls, type) and (cls in setting.owner.__mro__ or setting.owner in cls.__mro__):
+                return True
+        return False
+
+    def to_send(self, setting: _Setting) -> SentSetting:
+        importers = [
+            each for by_name in self._by_module.values() for each in by_name.values() if each.origin is setting
+        ]
+        is_in_place = (
+            type(setting.value) in _CONTAINERS
+            and type(setting.value) is type(setting.literal)
+            and setting.origin is None
+            and not any(change.rebinds for change in self._changes_of(setting))
+            and all(each.value is setting.value for each in importers)
+        )
+        sent = SentSetting(
+            module=setting.module,
+            classes=setting.classes,
+            name=setting.name,
+            is_in_place=is_in_place,
+            imported_before=self._imported_before(setting, [] if is_in_place else importers),
+        )
+        for each in received():
+            if str(each) == str(sent):  # only the script's own process can tell
+                sent = replace(sent, is_in_place=each.is_in_place, imported_before=each.imported_before)
+        try:
+            return replace(sent, pickled=serialize(f"the setting {sent}, which the script has changed,", setting.value))
+        except TypeError as error:  # which matters only to a worker that imports the module
+            return replace(sent, error=str(error))
+
+    def _imported_before(self, setting: _Setting, importers: list[_Setting]) -> frozenset[str]:
+        """The modules that were imported before the change: all, unless the script or a name that imports it tells."""
+        places = {module: place for place, module in enumerate(self._files)}
+        count, above = len(places), [setting.module]
+        for file in self._running:
+            first = min(file.changes_of(setting), key=lambda change: change.line, default=None)
+            above += map(file.absolute, file.names.imported if first is None else first.imported)
+            if first is not None:
+                count = max(places.get(module, 0) for module in above) + 1
+                break
+        count = min([count, *(places[each.module] for each in importers if each.value is setting.value)])
+        count = max([count, *(places[each.module] + 1 for each in importers if not each.is_changed)])
+        return frozenset(list(places)[:count])
+
+
+def _is_same(value: Any, literal: Any) -> bool:
+    """Stricter than `==`, which takes True for 1, and which an array would not answer."""
+    if type(value) is not type(literal):
+        return False
+    if isinstance(literal, dict):
+        return _is_same(list(value.items()), list(literal.items()))
+    if isinstance(literal, list | tuple):
+        return len(value) == len(literal) and all(map(_is_same, value, literal))
+    return bool(value == literal) or (isinstance(literal, float) and repr(value) == repr(literal))
