@@ -29,10 +29,10 @@ from distcollect.learner.versions import PushRule
 from distcollect.transport.messages import Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks
 from distcollect.util.equal_pickles import first_equals
-from distcollect.util.generators import warn_of_shared_generators
 from distcollect.util.hardware import parse_device, require_device
 from distcollect.util.pickling import serialize
 from distcollect.util.seeding import default_rank, seed_of_rank
+from distcollect.util.shared_generators import seeding_shared_generators
 from distcollect.worker.weights import PolicyFactory, PolicyWeights
 
 log = logging.getLogger("distcollect")
@@ -139,13 +139,12 @@ class NodeSpecs:
         self.seed = secrets.randbits(128) if options.seed is None else options.seed
         if is_remote:
             identities = [(id(entry), id(kwargs)) for entry, kwargs in zip(plan.entries, keywords, strict=True)]
-            distinct = dict(zip(identities, creators, strict=True))
+            sent = seeding_shared_generators(creators, copies=plan.topology.workers_per_node)
+            distinct = dict(zip(identities, sent, strict=True))
             pickled = {identity: serialize("create_env_fn", creator) for identity, creator in distinct.items()}
             self._factories = [pickled[identity] for identity in identities]
             if not plan.interchangeable and len(set(pickled.values())) > 1:
                 self.topology = replace(plan.topology, kinds=_kinds(creators))
-            by_worker = [each for each, devices in zip(creators, plan.devices, strict=True) for _ in devices]
-            warn_of_shared_generators(by_worker, stacklevel=_depth_of_the_users_call())
         #: What all the nodes' specs have in common.
         self.common = NodeSpec(
             workers=(),

@@ -2,7 +2,8 @@
 
 A *setting* is a name that a module, or a class in it, binds once to a literal, and that the module's own code never
 changes. So is a name that imports a setting. All else is the module's state, or is computed on import, and each
-process has its own.
+process has its own. An installed library's setting counts only if the script names it in an assignment. So does any
+function that the script has replaced with one of its own.
 """
 
 from __future__ import annotations
@@ -15,23 +16,24 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from distcollect.util.assignments import assignments, resolve
 from distcollect.util.pickling import serialize
 from distcollect.util.script import is_users_file, running_files
 from distcollect.util.sent_settings import SentSetting, find_owner, received
 from distcollect.util.source_names import Change, ClassPath, SourceNames, read_names
 
 _CONTAINERS = (dict, list, set)
-#: The literal of a name that a class only inherits. The script may give the class a value of its own.
-_INHERITED = object()
+#: In the place of the literal of a function, or of a setting that a class only inherits.
+_NO_LITERAL = object()
 _OWN_CLASS = ("cls", "type(self)", "self.__class__")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _File:
-    """A module of the user's, or the main script."""
+    """An imported module, or the main script."""
 
     variables: Mapping[str, Any]
     names: SourceNames
@@ -50,7 +52,7 @@ class _File:
         if not change.owner:
             return not change.rebinds and self.variables.get(change.name) is setting.value
         owners_name = (setting.module, *setting.classes)[-1].rpartition(".")[2]
-        return change.owner.rpartition(".")[2] == owners_name or self.variables.get(change.owner) is setting.owner
+        return change.owner.rpartition(".")[2] == owners_name or resolve(change.owner, self.variables) is setting.owner
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,6 +68,9 @@ class _Setting:
     #: The setting that this name imports, if any.
     origin: _Setting | None = None
 
+    def __str__(self) -> str:
+        return ".".join((self.module, *self.classes, self.name))
+
     @property
     def value(self) -> Any:
         return vars(self.owner)[self.name]
@@ -77,32 +82,55 @@ class _Setting:
 
 def changed_settings() -> list[SentSetting]:
     """The settings that a fresh import would get wrong."""
-    modules = _UsersModules()
+    modules = _Modules()
+    settings = {str(each): each for each in modules.settings()}
     # This process may be a worker, which has not imported all that its own processes will.
-    passed_on = [each for each in received() if each.module not in sys.modules]
-    return passed_on + [modules.to_send(setting) for setting in modules.settings() if modules.must_travel(setting)]
+    passed_on = [each for each in received() if str(each) not in settings]
+    return passed_on + [modules.to_send(setting) for setting in settings.values() if modules.must_travel(setting)]
 
 
-class _UsersModules:
-    """The imported modules that are the user's own."""
+class _Modules:
+    """The imported modules that are the user's own, and those of libraries that the script assigns to."""
 
     def __init__(self) -> None:
-        #: In the order in which their imports ended, which is that of `sys.modules`.
-        self._files: dict[str, _File] = {}
-        for name, module in list(sys.modules.items()):
-            # Not `vars`, which would load a lazy module.
-            variables = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-            file = str(variables.get("__file__"))
-            if name == variables.get("__name__") != "__main__" and file.endswith(".py") and is_users_file(file):
-                self._files[name] = _File(variables=variables, names=read_names(file))
         self._running = [
             _File(variables=variables, names=read_names(file, is_main=variables.get("__name__") == "__main__"))
             for file, variables in running_files().items()
         ]
+        sources = _python_modules()
+        own = {name for name, file in sources.items() if is_users_file(file)}
+        helpers = own & {file.absolute(module) for file in self._running for module in file.names.imported}
+        self._assigned = [each for file in self._running for each in assignments(file.names, file.variables)]
+        for name in sorted(helpers):  # a worker imports one that patches on import: see `Script`
+            found = assignments(read_names(sources[name]), vars(sys.modules[name]))
+            self._assigned += [each for each in found if not (each.is_patch and each.is_on_import)]
+        self._libraries = {each.module for each in self._assigned} - own
+        #: In the order in which their imports ended, which is that of `sys.modules`.
+        self._files = {
+            name: _File(variables=vars(sys.modules[name]), names=read_names(file))
+            for name, file in sources.items()
+            if name in own or name in self._libraries
+        }
         self._by_module: dict[str, dict[str, _Setting]] = {}
 
     def settings(self) -> list[_Setting]:
-        return [*(each for module in self._files for each in self._of_module(module).values()), *self._of_classes()]
+        of_modules = [each for module in self._files for each in self._of_module(module).values()]
+        named = {(each.module, each.classes, each.name) for each in self._assigned}
+        return [
+            each
+            for each in (*self._patches(), *of_modules, *self._of_classes())
+            if (each.module, each.classes, each.name) in named
+            # Otherwise its library has changed it, or a metaclass has set it on import.
+            or (each.module not in self._libraries and each.literal is not _NO_LITERAL)
+        ]
+
+    def _patches(self) -> Iterator[_Setting]:
+        for each in self._assigned:
+            if each.is_patch and each.module in self._files:
+                owner = find_owner(sys.modules[each.module], each.classes)
+                yield _Setting(
+                    module=each.module, classes=each.classes, owner=owner, name=each.name, literal=_NO_LITERAL
+                )
 
     def _of_module(self, module: str) -> dict[str, _Setting]:
         if module in self._by_module or module not in self._files:
@@ -130,15 +158,13 @@ class _UsersModules:
         for module, path, cls in classes:
             inherited = {name for base in cls.__mro__[1:] for name in literals.get(id(base), ())}
             unbound = inherited - self._files[module].names.bindings[path].keys()
-            for name, literal in (dict.fromkeys(sorted(unbound), _INHERITED) | literals[id(cls)]).items():
+            for name, literal in (dict.fromkeys(sorted(unbound), _NO_LITERAL) | literals[id(cls)]).items():
                 # A named tuple, or a dataclass with slots, puts a descriptor in the place of a default.
                 if name in vars(cls) and not inspect.isdatadescriptor(vars(cls)[name]):
                     yield _Setting(module=module, classes=path, owner=cls, name=name, literal=literal)
 
     def must_travel(self, setting: _Setting) -> bool:
         if not setting.is_changed or (setting.origin is not None and setting.value is setting.origin.value):
-            return False
-        if setting.literal is _INHERITED and not self._changes_of(setting):  # a metaclass has set it on import
             return False
         return not self._is_state(setting)
 
@@ -190,7 +216,8 @@ class _UsersModules:
             if str(each) == str(sent):  # only the script's own process can tell
                 sent = replace(sent, is_in_place=each.is_in_place, imported_before=each.imported_before)
         try:
-            return replace(sent, pickled=serialize(f"the setting {sent}, which the script has changed,", setting.value))
+            value = _under_own_name(setting.value) if setting.literal is _NO_LITERAL else setting.value
+            return replace(sent, pickled=serialize(f"the setting {sent}, which the script has changed,", value))
         except TypeError as error:  # which matters only to a worker that imports the module
             return replace(sent, error=str(error))
 
@@ -206,7 +233,30 @@ class _UsersModules:
                 break
         count = min([count, *(places[each.module] for each in importers if each.value is setting.value)])
         count = max([count, *(places[each.module] + 1 for each in importers if not each.is_changed)])
-        return frozenset(list(places)[:count])
+        package = setting.module.partition(".")[0] if setting.module in self._libraries else None
+        return frozenset(
+            [*list(places)[:count], *(name for name in list(sys.modules) if name.partition(".")[0] == package)]
+        )
+
+
+def _python_modules() -> dict[str, str]:
+    """The source file of each imported module that has one, less the main script."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        # Not `vars`, which would load a lazy module.
+        variables = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        if name == variables.get("__name__") != "__main__" and str(variables.get("__file__")).endswith(".py"):
+            sources[name] = str(variables["__file__"])
+    return sources
+
+
+def _under_own_name(value: Any) -> Any:
+    """After `functools.wraps`, a patch would be pickled by the name of the function that it replaces."""
+    if type(value) is not FunctionType or value.__module__ == value.__globals__.get("__name__"):
+        return value
+    copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, value.__closure__)
+    copy.__kwdefaults__ = value.__kwdefaults__
+    return copy
 
 
 def _is_same(value: Any, literal: Any) -> bool:

@@ -16,6 +16,9 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from distcollect.util.assignments import assignments
+from distcollect.util.source_names import read_names
+
 #: Code in these folders is not the user's own.
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
@@ -44,7 +47,7 @@ class Script:
 
     A worker imports the modules that a factory or a policy refers to. Importing all the others would cost each worker
     seconds, and repeat whatever they do to files. So it adds only those that a file imports and then never uses, since
-    these can only be there to register or to patch something.
+    these can only be there to register or to patch something, and those that are seen to replace another's function.
     """
 
     argv: list[str]
@@ -61,7 +64,7 @@ class Script:
         modules = [
             module
             for file in running_files()
-            for module in _unused_imports(_source(file))
+            for module in (*_unused_imports(_source(file)), *filter(_patches_on_import, read_names(file).imported))
             if module in sys.modules and module not in running
         ]
         has_guard = main_file is not None and _has_guard(_source(main_file))
@@ -89,6 +92,13 @@ class Script:
 
 #: What this process has imported for a script in another one, and passes on to the processes that it starts.
 _inherited: list[str] = []
+
+
+def _patches_on_import(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not isinstance(file, str) or not is_users_file(file):
+        return False
+    return any(each.is_patch and each.is_on_import for each in assignments(read_names(file), vars(sys.modules[module])))
 
 
 def _source(file: str) -> str:

@@ -30,7 +30,7 @@ class SentSetting:
     name: str
     #: Whether its list, dict or set was edited, so that whatever else holds that sees the change.
     is_in_place: bool
-    #: The user's modules that were imported before the change.
+    #: The modules that were imported before the change, less other libraries'.
     imported_before: frozenset[str]
     #: Its value, or else why that cannot be sent.
     pickled: bytes = b""

@@ -43,6 +43,7 @@ class Change:
     rebinds: bool
     #: The classes around the statement.
     classes: ClassPath
+    is_in_function: bool
     #: Whether a function tests the name and binds it to something that it was not given, as to start something once.
     is_lazy: bool
     #: The modules that the file has imported by then. A relative name begins with its dots.
@@ -95,6 +96,9 @@ class SourceNames:
         """The statements that change a global name, or an attribute, that is called `name`."""
         return self._changes_by_name.get(name, []) if name in self._source else []
 
+    def all_changes(self) -> list[Change]:
+        return [change for changes in self._changes_by_name.values() for change in changes]
+
     @functools.cached_property
     def _changes_by_name(self) -> dict[str, list[Change]]:
         by_name: dict[str, list[Change]] = {}
@@ -126,6 +130,7 @@ class SourceNames:
                 line=target.lineno,
                 rebinds=rebinds,
                 classes=classes,
+                is_in_function=local_names is not None,
                 is_lazy=target in lazy,
                 imported=above if local_names is None else self.imported + above,
             )

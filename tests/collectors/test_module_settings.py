@@ -30,6 +30,8 @@ running = collector({kind!r}, [{factory}], frames=2, **{options})
 def run(monkeypatch):
     """Runs a script beside these modules. Its env's `look` gives the expression `seen`."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("site-packages").mkdir()
+    monkeypatch.syspath_prepend(Path("site-packages").absolute())
 
     def run(script, seen, modules, *, kind="dist-sync", factory="Probe", **options):
         for name, source in modules.items():
@@ -106,6 +108,20 @@ def apply(name, value):
         cfg.CONFIG[name] = value
     if cfg.LEVEL is None:
         cfg.LEVEL = value
+"""
+PATCHES = """
+import functools
+from pack import Env
+
+original = Env.step
+
+@functools.wraps(original)
+def step(self):
+    return original(self) + 10
+
+Env.step = step
+
+def describe(): pass
 """
 DERIVES = "import cfg\nSIZE = cfg.LEVEL * 10\ndef level(): return cfg.LEVEL"
 REGISTERS = (
@@ -202,6 +218,43 @@ CASES = {
         {"cfg.py": "LEVEL = 1", "early.py": DERIVES},
         (None, 10, 5),
     ),
+    "a library's setting that the script names": (
+        "import pack.limits; pack.limits.FPS = 2",
+        "pack.limits.FPS, pack.early.FPS",
+        {
+            "site-packages/pack/__init__.py": "from . import limits, early",
+            "site-packages/pack/limits.py": "FPS = 1",
+            "site-packages/pack/early.py": "from .limits import FPS",
+        },
+        (2, 1),
+    ),
+    "a function that the script replaces": (
+        "import cfg; cfg.reward = lambda: 2",
+        "cfg.step()",
+        {"cfg.py": "def reward(): return 1\ndef step(): return reward()"},
+        2,
+    ),
+    "a patch by a module that the script also uses": (
+        "import pack, patches; patches.describe()",
+        "pack.Env().step()",
+        {"site-packages/pack.py": "class Env:\n    def step(self): return 1", "patches.py": PATCHES},
+        11,
+    ),
+    "a patch by a function": (
+        "import pack, patches; patches.install()",
+        "pack.Env().step()",
+        {
+            "site-packages/pack.py": "class Env:\n    def step(self): return 1",
+            "patches.py": PATCHES.replace("Env.step = step", "def install(): Env.step = step"),
+        },
+        11,
+    ),
+    "a patch by a module that is imported for that alone": (
+        "import pack, patches",
+        "pack.Env().step()",
+        {"site-packages/pack.py": "class Env:\n    def step(self): return 1", "patches.py": PATCHES},
+        11,
+    ),
     "a local variable of the same name": (
         "import cfg; cfg.GOALS.append(2)",
         "cfg.GOALS",
@@ -278,9 +331,11 @@ def test_a_setting_that_cannot_be_sent_is_named(run, imports):
         next(running)
 
 
-def test_an_installed_library_is_not_the_users_own(run, monkeypatch):
-    Path("site-packages").mkdir()
-    monkeypatch.syspath_prepend(Path("site-packages").absolute())
-    main = run("import pack; pack.READY = True", "pack.READY", {"site-packages/pack.py": "READY = False"})
+def test_what_an_installed_library_changes_in_itself_stays_the_nodes(run):
+    modules = {
+        "site-packages/pack/__init__.py": "from . import state\ndef start(): state.READY = True",
+        "site-packages/pack/state.py": "READY = False\nLEVEL = 1",
+    }
+    main = run("import pack; pack.start(); pack.state.LEVEL = 2", "pack.state.READY, pack.state.LEVEL", modules)
     with main.running as running:
-        assert running.call_env("look") == [False]
+        assert running.call_env("look") == [(False, 2)]

@@ -119,11 +119,23 @@ def test_an_env_that_names_a_global_generators_method_draws_from_its_own_process
     assert "same frames" not in caplog.text
 
 
+@pytest.mark.parametrize("workers", sampled([1, 2], quick=[1]))
+def test_a_generator_that_factories_share_draws_other_numbers_in_each_worker(workers, caplog, recwarn):
+    factories = [noisy(*every_kind_of_draw()[4:10])] * (2 // workers)
+    first, again = (
+        collect("dist-sync", factories, Const(), frames=20, seed=0, num_workers_per_collector=workers)[0]
+        for _ in range(2)
+    )
+    assert_all_differ(first["observation"])
+    assert torch.equal(first["observation"], again["observation"])
+    assert "same frames" not in caplog.text and not recwarn
+
+
 @pytest.mark.parametrize("frames", sampled([20, 5], quick=[5]))
-def test_a_factorys_generator_is_left_equal_and_both_warnings_come_once(frames, caplog):
-    with pytest.warns(UserWarning, match="carries a random generator") as caught:
-        batches = collect("dist-sync", [noisy(random.Random(7).random)] * 3, Const(), frames=frames, batches=6, seed=0)
-    assert [each.filename.endswith("helpers.py") for each in caught] == [True]
+def test_a_generator_of_one_workers_own_is_left_alone_and_equal_ones_draw_one_warning(frames, caplog):
+    shared = random.Random(0)
+    factories = [noisy(random.Random(7).random, lambda: 0 * shared.random()) for _ in range(3)]
+    batches = collect("dist-sync", factories, Const(), frames=frames, batches=6, seed=0)
     assert [values(row, "observation")[0] for row in rows(batches[0])] == [np.float32(random.Random(7).random())] * 3
     assert caplog.text.count("began with exactly the same frames") == 1
 
