@@ -31,8 +31,8 @@ test-newest-slurm: $(VENV)/.installed-dev  ## The cluster tests on SLURM 26.05. 
 test-oldest: $(OLDEST_ENV)/.installed  ## The quick tests on the oldest versions that setup.cfg allows.
 	$(OLDEST_ENV)/bin/python -m pytest -m "not full" $(PARALLEL) $(ARGS)
 
-test-released: $(VENV)/.installed-dev  ## The released version's tests and examples, against this tree.
-	$(BIN)/python -m tests.released $(ARGS)
+test-released: $(VENV)/.installed-dev  ## The released examples and the Python blocks of its docs, against this tree.
+	$(BIN)/pytest tests/released/programs.py $(PARALLEL) $(ARGS)
 
 test-gpu: $(VENV)/.installed-test  ## The tests that need a GPU. One is enough.
 	$(BIN)/pytest -m gpu --require-gpu tests/test_gpu.py $(ARGS)
