@@ -39,10 +39,10 @@ def labels_of(batch):
     return batch["next", "reward"][..., 0, 0].int().flatten().tolist()
 
 
-def lose(running, node, *, label):
+def lose(running, node, *, label, by=signal.SIGKILL):
     """Kill a node, and keep its replacement away until `hold-<label>` is removed."""
     Path(f"hold-{label}").touch()
-    os.kill(running.stats()["nodes"][node]["pid"], signal.SIGKILL)
+    os.kill(running.stats()["nodes"][node]["pid"], by)
     until(lambda: running.stats()["restarts"])
 
 
@@ -85,6 +85,16 @@ def test_a_node_stands_in_if_its_factory_is_equal_or_that_was_asked_for(labels, 
         lose(running, 1, label=1)
         assert [labels_of(running.next(timeout=30)) for _ in range(3)] == [expected] * 3
         Path("hold-1").unlink()
+
+
+def test_the_rows_of_a_node_that_reaches_its_time_limit_wait_too():
+    with collector("dist-sync", labelled(0, 1), frames=4, max_restarts=0) as running:
+        next(running)
+        lose(running, 1, label=1, by=signal.SIGUSR2)
+        with pytest.raises(TimeoutError, match="node 1"):
+            running.next(timeout=0.3)
+        Path("hold-1").unlink()
+        assert labels_of(next(running)) == [0, 1]
 
 
 def test_an_async_run_does_not_go_on_without_one_of_its_envs():
