@@ -16,6 +16,10 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FunctionType, ModuleType
+from typing import Any
+
+from distcollect.util.assignments import assignments
+from distcollect.util.source_names import read_names
 
 #: Code in these folders is not the user's own.
 _LIBRARIES = (
@@ -29,14 +33,27 @@ _LIBRARIES = (
 def is_users_own(code: FunctionType | type | ModuleType) -> bool:
     """Whether a function, class or module was written in the script or beside it, and not in an installed library."""
     if isinstance(code, FunctionType):
-        return not code.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+        return is_users_file(file := code.__code__.co_filename) and not file.startswith("<frozen")
     name = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
     module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])  # a class may have come by value
     if name == "__main__" or module is None:
         return True
     variables = getattr(module, "__dict__", {})
     place = variables.get("__file__") or next(iter(variables.get("__path__") or ()), None)
-    return isinstance(place, str) and os.path.isabs(place) and not place.startswith(_LIBRARIES)
+    return isinstance(place, str) and os.path.isabs(place) and is_users_file(place)
+
+
+def is_users_file(file: str) -> bool:
+    """Whether this is not an installed library's. A cluster's modules put further site-packages on the path."""
+    return not (file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file)
+
+
+def running_files() -> dict[str, dict[str, Any]]:
+    """The main script and the user's files that are on the stack, outermost first, each with its global variables."""
+    main = vars(sys.modules["__main__"])
+    frames = reversed([frame for frame, _ in traceback.walk_stack(sys._getframe())])
+    files = {main.get("__file__") or "": main} | {frame.f_code.co_filename: frame.f_globals for frame in frames}
+    return {file: variables for file, variables in files.items() if file and is_users_file(file)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +62,7 @@ class Script:
 
     A worker imports the modules that a factory or a policy refers to. Importing all the others would cost each worker
     seconds, and repeat whatever they do to files. So it adds only those that a file imports and then never uses, since
-    these can only be there to register or to patch something.
+    these can only be there to register or to patch something, and those that are seen to replace another's function.
     """
 
     argv: list[str]
@@ -56,15 +73,13 @@ class Script:
 
     @staticmethod
     def capture() -> Script:
-        stack = {frame.f_code.co_filename: frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe())}
-        running = {variables.get("__name__") for variables in stack.values()}
+        running = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())}
         main = vars(sys.modules["__main__"])
         main_file = main.get("__file__")
         modules = [
             module
-            for file in (main_file, *reversed(stack))
-            if file and not file.startswith(_LIBRARIES)
-            for module in _unused_imports(_source(file))
+            for file in running_files()
+            for module in (*_unused_imports(_source(file)), *filter(_patches_on_import, read_names(file).imported))
             if module in sys.modules and module not in running
         ]
         has_guard = main_file is not None and _has_guard(_source(main_file))
@@ -92,6 +107,13 @@ class Script:
 
 #: What this process has imported for a script in another one, and passes on to the processes that it starts.
 _inherited: list[str] = []
+
+
+def _patches_on_import(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not isinstance(file, str) or not is_users_file(file):
+        return False
+    return any(each.is_patch and each.is_on_import for each in assignments(read_names(file), vars(sys.modules[module])))
 
 
 def _source(file: str) -> str:
