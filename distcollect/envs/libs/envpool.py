@@ -61,19 +61,21 @@ class MultiThreadedEnv(LibraryEnv):
         if self._name not in self._library.list_all_envs():
             raise ValueError(f"EnvPool has no env {env_name!r}: envpool.list_all_envs() lists those that it has")
         self._options = {"num_threads": min(num_envs, cpu_budget()), **(create_env_kwargs or {}), **kwargs}
-        for name in ("num_envs", "batch_size"):
-            if self._options.setdefault(name, num_envs) != num_envs:
-                raise ValueError(f"{name}={self._options[name]} must be left out, or equal num_workers={num_envs}")
+        if self._options.setdefault("num_envs", num_envs) != num_envs:
+            raise ValueError(f"num_envs={self._options['num_envs']} must be left out, or equal num_workers={num_envs}")
+        self._options.setdefault("batch_size", num_envs)
         # Left alone, every pool would start from seed 42.
         self._options.setdefault("seed", spawn_seeds(np.random.SeedSequence(), num_envs))
         spec = self._library.make_spec(self._name, **self._options)
-        if spec.config.max_num_players != 1:
-            raise ValueError(f"{env_name!r} has several players, and MultiThreadedEnv steps one for each env")
+        check_pool(spec.config)
         self._observations = spaces.Observations(spec.gymnasium_observation_space)
         self._info = InfoRecorder(info_keys, observations=self._observations.spec)
         self._action_space = spec.gymnasium_action_space
         #: The info of the latest step, and the envs that took it, if not all did.
         self._last_step: tuple[Any, list[int] | None] = ({}, None)
+        #: The envs that have ended and not been reset, and the latest actions of the envs.
+        self._ended: set[int] = set()
+        self._last_actions: Any = None
         self.observation_spec = batched(self._observations.spec, self.batch_size)
         self.action_spec = batched(spaces.action_spec(self._action_space, one_hot=False), self.batch_size)
 
@@ -87,10 +89,19 @@ class MultiThreadedEnv(LibraryEnv):
         self._options["seed"] = spawn_seeds(seed, self.rows)
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
-        # Resetting by id spares the dummy step that EnvPool would take next.
-        pool = self.env
-        with ENV_CODE:
-            observation, info = pool.reset(np.array(rows, np.int32) - row_offset)
+        envs = [row - row_offset for row in rows]
+        if ended := [i for i in envs if i in self._ended]:
+            # The step after an end ignores its action and resets. Unlike `reset`, it goes on to the game's next life.
+            self._ended.difference_update(ended)
+            observation, *_, info = self._step_some(self._last_actions, ended)
+            self._put_reset(tape, t, row_offset, observation, info)
+        if len(ended) < len(envs):
+            pool, running = self.env, np.setdiff1d(envs, ended).astype(np.int32)
+            with ENV_CODE:
+                observation, info = pool.reset(running)
+            self._put_reset(tape, t, row_offset, observation, info)
+
+    def _put_reset(self, tape: Tape, t: int, row_offset: int, observation: Any, info: Any) -> None:
         for key, values in self._observations.split(observation):
             tape.put_rows(key, info["env_id"] + row_offset, t, values)
         for i, env_id in enumerate(info["env_id"]) if self._info.names else ():
@@ -105,17 +116,24 @@ class MultiThreadedEnv(LibraryEnv):
             tape.put_rows(key, rows, t + 1, values)
         ended = tape.put_outcome(rows, t, reward, terminated, truncated)
         self._last_step = info, None
+        if ended:
+            self._ended, self._last_actions = {row - row_offset for row in ended}, select(actions, rows)
+        else:
+            self._ended.clear()
         if self._info.names:
             for i in range(self.rows):
                 self._info.put_step(tape, row_offset + i, t + 1, row_info(info, self._info.names, i))
             self._info.check_spelling(info, ended=bool(ended))
         return ended
 
-    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
-        chosen = np.array(rows, np.int32)
+    def _step_some(self, actions: Any, envs: list[int]) -> Any:
+        chosen = np.array(envs, np.int32)
         pool, action = self.env, spaces.native_action(self._action_space, select(actions, chosen), slice(None))
         with ENV_CODE:
-            observation, reward, terminated, truncated, info = pool.step(action, chosen)
+            return pool.step(action, chosen)
+
+    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
+        observation, reward, terminated, truncated, info = self._step_some(actions, rows)
         stepped = info["env_id"]
         for key, values in self._observations.split(observation):
             tape.put_rows(key, stepped, t + 1, values)
@@ -136,8 +154,20 @@ class MultiThreadedEnv(LibraryEnv):
         return plain_infos(info, [row - row_offset if stepped is None else stepped.index(row) for row in rows])
 
     def close(self) -> None:
+        self._ended.clear()
         if (pool := vars(self).pop("env", None)) is not None:
             pool.close()
+
+
+def check_pool(config: Any) -> None:
+    """Refuse a pool whose step does not return one row for each of its envs."""
+    if config.batch_size not in (0, config.num_envs):
+        raise ValueError(
+            f"with batch_size={config.batch_size}, each step of this EnvPool returns only that many of its "
+            f"{config.num_envs} envs, whichever are ready: leave batch_size out, and add workers for more overlap"
+        )
+    if config.max_num_players != 1:
+        raise ValueError("this EnvPool env has several players, and a collector steps one for each env")
 
 
 def is_pool(env: Any) -> bool:

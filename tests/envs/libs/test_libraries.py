@@ -236,3 +236,26 @@ def test_a_jumanji_time_limit_is_a_truncation_unless_the_episode_also_ends():
     assert (is_illegal & is_last).any() and (~is_illegal & is_last).any()
     assert torch.equal(batch["next", "terminated"], is_illegal)
     assert torch.equal(batch["next", "truncated"], is_last & ~is_illegal)
+
+
+@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+def test_envpools_episodic_lives_go_on_as_in_a_plain_loop(kind):
+    def make():
+        return dc.MultiThreadedEnv(2, "Breakout-v5", episodic_life=True, info_keys="lives")
+
+    [batch] = collect(kind, [make], lambda td: td.set("action", torch.ones(2, dtype=torch.int64)), frames=400, seed=0)
+    for row in rows(batch):
+        assert row["lives"][1:][row["next", "done"][:-1, 0]].flatten().tolist()[:5] == [4, 3, 2, 1, 5]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_pool_that_steps_only_some_of_its_envs_is_refused(raw):
+    def make():
+        import envpool
+
+        if raw:
+            return envpool.make("CartPole-v1", "gymnasium", num_envs=4, batch_size=2)
+        return dc.MultiThreadedEnv(4, "CartPole-v1", batch_size=2)
+
+    with pytest.raises(dc.WorkerError, match="batch_size=2.* of its 4 envs"):
+        collect("in-process", make, frames=8)
