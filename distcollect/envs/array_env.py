@@ -13,12 +13,13 @@ from tensordict import TensorDictBase
 from distcollect.data.arrays import OBJECT, Arrays, Key, as_key, flatten, format_key, from_rows, numpy_dtype
 from distcollect.data.group import Start
 from distcollect.data.keys import FLAGS, NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED, PRESENT, RESET, REWARD
+from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.data.spec_trees import group_dims, leaf_specs, observation_specs
 from distcollect.data.specs import TensorSpec
 from distcollect.envs.actions import ActionDecoder
 from distcollect.envs.base import EnvBase
-from distcollect.envs.errors import OUR_CODE
+from distcollect.envs.errors import OUR_CODE, again_if_specs_change
 from distcollect.envs.infos import Info
 from distcollect.envs.masks import is_action_mask
 from distcollect.envs.outcome import root_flags
@@ -47,8 +48,6 @@ class ArrayEnv(EnvBase):
     can_step_some = False
     #: The images that the env can also write as palette indices, if a tape asks for that.
     palette_keys: tuple[Key, ...] = ()
-    #: The name of a wrapper in the env that normalises by running statistics of its own, if there is one.
-    normalising_wrapper: str | None = None
     _how_to_rename = "rename it in the specs and in what the env returns, as TorchRL's RenameTransform does"
 
     def start(self) -> None:
@@ -60,8 +59,19 @@ class ArrayEnv(EnvBase):
         return disturbed
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
-        """Start new episodes in these ascending rows of the tape, and write their observation `t`."""
+        """Start new episodes in these ascending rows of the tape, and write their observation `t`.
+
+        Like `start_episodes`, it raises `SpecsChanged` if the env's first reset, or a task's options, changed them.
+        """
         raise NotImplementedError
+
+    def hold_reset(self) -> None:
+        """Let the next reset write what the latest one gave, in place of resetting. See `SpecsChanged`."""
+
+    def _forget_specs(self) -> None:
+        """Drop what has been worked out from the specs."""
+        for name in ("schema", "decode", "_tape", "_declared_groups"):
+            vars(self).pop(name, None)
 
     def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
         """Take step `t` with the decoded actions of all the tape's rows; return the rows that ended, ascending.
@@ -90,6 +100,13 @@ class ArrayEnv(EnvBase):
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
         """The numbers and strings in the info of the latest step, for these ascending rows of the tape."""
         return [{}] * len(rows)
+
+    def running_statistics(self) -> RunningStatistics:
+        """A copy of what the env's normalising wrappers have learnt. It is empty if there are none."""
+        return {}
+
+    def load_running_statistics(self, statistics: RunningStatistics) -> None:
+        """Go on from these. Each of their kinds has as many entries as in `running_statistics()`."""
 
     @cached_property
     def rows(self) -> int:
@@ -153,7 +170,7 @@ class ArrayEnv(EnvBase):
             mask = None if td is None else td.get(RESET, None)
             rows = list(range(self.rows)) if mask is None else np.flatnonzero(mask.numpy(force=True)).tolist()
             if rows:
-                self.reset_into(self._tape, 1, rows, 0)
+                again_if_specs_change(lambda: self.reset_into(self._tape, 1, rows, 0))
             return from_rows(self._observation(), tuple(self.batch_size), self._tape.schema.groups)
 
     def _step(self, td: TensorDictBase) -> TensorDictBase:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from distcollect.data.specs import (
     to_size,
 )
 from distcollect.envs.calls import invoke
-from distcollect.envs.errors import ENV_CODE, OUR_CODE
+from distcollect.envs.errors import ENV_CODE, OUR_CODE, again_if_specs_change
 from distcollect.envs.outcome import root_flags, root_reward
 from distcollect.util import checks
 
@@ -166,7 +166,8 @@ class EnvBase:
         from distcollect.worker.env_rollout import roll_out
 
         steps = checks.integer("max_steps", max_steps, 1)
-        return self._on_device(roll_out(self, steps=steps, policy=policy, stop_at_done=bool(break_when_any_done)))
+        attempt = partial(roll_out, self, steps=steps, policy=policy, stop_at_done=bool(break_when_any_done))
+        return self._on_device(again_if_specs_change(attempt))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of each env object behind this one, and list the results.
@@ -176,7 +177,7 @@ class EnvBase:
             *args: The method's positional arguments.
             **kwargs: The method's keyword arguments.
         """
-        return [invoke(getattr(self, name), args, kwargs)]
+        return [invoke(self, name, args, kwargs)]
 
     def close(self) -> None:
         """Free whatever the env holds."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +23,9 @@ from distcollect.envs.creator import EnvCreator, one_each
 from distcollect.util import checks
 
 Factory = Callable[..., Any]
+_SPECS = ("observation_spec", "action_spec", "state_spec")
+#: What a batch sets on itself, besides the attributes that our classes name.
+_SET_ON_INSTANCES = {"num_envs", "use_buffers", "device", "started", "_creators", "_adopted"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +38,6 @@ class Description:
     state_spec: TensorSpec
     action_key: str | Key
     partial_resets: bool
-    normalising_wrapper: str | None
     schema: Schema
 
     @staticmethod
@@ -47,7 +52,6 @@ class Description:
             state_spec=composite_of(leaf_specs(state), size, spec_groups(state, len(size))),
             action_key=env.action_key,
             partial_resets=env.partial_resets,
-            normalising_wrapper=env.normalising_wrapper,
             schema=env.schema,
         )
 
@@ -71,7 +75,7 @@ def _described() -> Any:
 
 
 class EnvBatch(ArrayEnv):
-    """Starts on first use. It is pickled as its recipe, so every copy starts afresh."""
+    """Starts on first use. It is pickled as its recipe and the user's attributes, so every copy starts afresh."""
 
     batch_size: torch.Size = _described()
     observation_spec: TensorSpec = _described()
@@ -79,6 +83,8 @@ class EnvBatch(ArrayEnv):
     state_spec: TensorSpec = _described()
     action_key: str | Key = _described()
     schema: Schema = _described()
+    #: The envs that took part in the latest reset.
+    _last_reset: Sequence[int] = ()
 
     def __init__(
         self,
@@ -97,6 +103,8 @@ class EnvBatch(ArrayEnv):
         self._creators = [EnvCreator(as_factory(make), kwargs) for make, kwargs in zip(factories, options, strict=True)]
         #: Whether it has been reset, stepped or seeded. Reading its specs does not count.
         self.started = False
+        #: Each spec that was taken from the envs, and its `repr` at that time.
+        self._adopted: dict[str, tuple[TensorSpec, str]] = {}
 
     @property
     def num_workers(self) -> int:
@@ -110,14 +118,30 @@ class EnvBatch(ArrayEnv):
         raise NotImplementedError
 
     def _adopt(self, parts: Sequence[Description]) -> None:
-        for name in ("observation_spec", "action_spec", "state_spec"):
-            setattr(self, name, stack_specs([getattr(part, name) for part in parts]))
+        for name in _SPECS:
+            spec = stack_specs([getattr(part, name) for part in parts])
+            if not self._is_the_users(name):
+                setattr(self, name, spec)
+                self._adopted[name] = spec, repr(spec)
         self.batch_size = torch.Size((len(parts), *parts[0].batch_size))
         self.action_key = parts[0].action_key
         self.schema = parts[0].schema  # a field describes one row, so stacking changes none
         self.partial_resets = all(part.partial_resets for part in parts)
         self.can_step_some = all(math.prod(part.batch_size) == 1 for part in parts)
-        self.normalising_wrapper = next(filter(None, (part.normalising_wrapper for part in parts)), None)
+
+    def _adopt_after_reset(self, parts: Mapping[int, Description]) -> None:
+        """Take the specs of the envs whose reset has changed some. The other envs will follow at their own reset."""
+        self._forget_specs()
+        self._adopt([parts.get(i, parts[min(parts)]) for i in range(self.num_envs)])
+
+    def _is_the_users(self, name: str) -> bool:
+        """Whether a subclass or a script has given the batch this attribute."""
+        if name in _SPECS:
+            spec, (adopted, text) = vars(self).get(name), self._adopted.get(name, (None, "None"))
+            return spec is not None and (spec is not adopted or repr(spec) != text)
+        ours = [cls for cls in type(self).__mro__ if cls.__module__.startswith("distcollect.")]
+        is_named = any(name in vars(cls) or name in inspect.get_annotations(cls) for cls in ours)
+        return name in ("reward_spec", "done_spec") or not (is_named or name in _SET_ON_INSTANCES)
 
     @functools.cached_property
     def _rows_per_env(self) -> int:
@@ -140,7 +164,13 @@ class EnvBatch(ArrayEnv):
         return {i: padded[i * size : (i + 1) * size] for i in range(self.num_envs)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unstarted_batch, (type(self), self.num_envs, self._creators, self.use_buffers)
+        return _unstarted_batch, (type(self), self.num_envs, self._creators, self.use_buffers), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if self._is_the_users(name)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 def _unstarted_batch(cls: type[EnvBatch], count: int, creators: list[EnvCreator], use_buffers: bool) -> EnvBatch:
@@ -153,5 +183,16 @@ def as_factory(entry: Any) -> Any:
     """An unstarted batch as a factory of copies of itself; anything else as it is."""
     if not isinstance(entry, EnvBatch) or entry.started:
         return entry
-    rebuild, recipe = entry.__reduce__()
-    return functools.partial(rebuild, *recipe)
+    return functools.partial(_copy_of, entry)
+
+
+def _copy_of(batch: EnvBatch) -> EnvBatch:
+    """It shares the factories, as a function that made such a batch would, and has attributes of its own."""
+    rebuild, recipe, state = batch.__reduce__()
+    fresh: EnvBatch = rebuild(*recipe)
+    copies: dict[int, Any] = {id(batch): fresh}
+    for name, value in state.items():
+        with contextlib.suppress(TypeError, RuntimeError):  # a lock, an open file or a queue is there to be shared
+            state[name] = copy.deepcopy(value, copies)
+    fresh.__setstate__(state)
+    return fresh

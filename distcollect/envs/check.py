@@ -41,10 +41,12 @@ def check_env(factory: Factory | EnvBase, steps: int = 50) -> None:
     source = env.env if isinstance(env, TensorDictAdapter) else env
     problems: dict[Key, str] = {}
     try:
+        env.schema  # noqa: B018 - checks the specs themselves
+        first = source.reset()
+        env = as_array_env(source)  # with the specs as that reset left them
         required = observation_specs(env.observation_spec)
         specs = required | leaf_specs(env.state_spec)
-        env.schema  # noqa: B018 - checks the specs themselves
-        for moment, td in _observations(source, env, steps):
+        for moment, td in _observations(source, env, first, steps):
             data = {key: value for key, value in leaves(td) if key in specs or outcome_role(key) is None}
             for key in required.keys() - data.keys():
                 problems.setdefault(key, f"is in observation_spec, but missing after {moment}")
@@ -62,10 +64,9 @@ def check_env(factory: Factory | EnvBase, steps: int = 50) -> None:
         raise ValueError("\n".join(["the env disagrees with its specs:", *lines]))
 
 
-def _observations(source: Any, env: ArrayEnv, steps: int) -> Iterator[tuple[str, TensorDictBase]]:
+def _observations(source: Any, env: ArrayEnv, td: TensorDictBase, steps: int) -> Iterator[tuple[str, TensorDictBase]]:
     """What the env returns, as it is. The stepping loop would refuse or cast what this is to report."""
     dead_ends = any(field.may_be_empty for field in env.schema.fields.values())
-    td = source.reset()
     yield "reset", td
     for step in range(steps):
         td = set_random_actions(td, env.action_spec, as_key(env.action_key), strict=not dead_ends)

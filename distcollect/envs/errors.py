@@ -7,13 +7,17 @@ marked with its origin, and the first mark stays. A worker then turns a marked o
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
 from distcollect.util.errors import CollectorError, WorkerError
 
+T = TypeVar("T")
 _MARK = "_distcollect_origin"
 _GRADIENT_ADVICE = "Envs are stepped under torch.no_grad(). To take a gradient in one, use `with torch.enable_grad():`."
 
@@ -23,6 +27,24 @@ FAILURES = (Exception, asyncio.CancelledError)
 
 class EnvRaised(Exception):
     """An env's own `step` or `reset` raised. That exception is the `__cause__`, and ends this one's message."""
+
+
+class SpecsChanged(Exception):
+    """A reset has changed the env's specs, so its observation may not fit the tape.
+
+    The env has its new specs, and holds that reset. Whoever catches this lays everything out anew and asks for the
+    same reset again, which the env does not notice.
+    """
+
+    def __str__(self) -> str:
+        return "a reset changed the env's spaces while steps were being recorded"
+
+
+def again_if_specs_change(attempt: Callable[[], T]) -> T:
+    """The result of `attempt`, which lays out a tape and begins with a reset."""
+    with contextlib.suppress(SpecsChanged):
+        return attempt()
+    return attempt()
 
 
 class EnvProcessLost(WorkerError):

@@ -13,12 +13,14 @@ from distcollect.data.arrays import Arrays, Key
 from distcollect.data.buffer import BufferLayout
 from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
+from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.schema import Role, Schema
 from distcollect.data.specs import Device
 from distcollect.envs.actions import select
 from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.context import Context
 from distcollect.envs.creator import as_array_env
+from distcollect.envs.errors import SpecsChanged
 from distcollect.envs.infos import Info
 from distcollect.envs.processes import EnvProcesses, serve
 from distcollect.envs.tape import Rows, Tape
@@ -54,6 +56,9 @@ class ParallelEnv(EnvBatch):
         >>> env.close()
     """
 
+    _shared: Arrays
+    _last_infos: list[Info]
+
     def __init__(
         self,
         num_workers: int,
@@ -84,14 +89,14 @@ class ParallelEnv(EnvBatch):
             }
             self._adopt(list(processes.ask("build", builds).values()))
             self._share_memory(processes)
-            self._last_infos: list[Info] = [{}] * self.rows
+            self._last_infos = [{}] * self.rows
         except BaseException:
             processes.close()
             raise
         return processes
 
     def _share_memory(self, processes: EnvProcesses) -> None:
-        self._shared: Arrays = {}
+        self._shared = {}
         layout = _shared_layout(self.schema, self.rows)
         if self.use_buffers and layout.size:
             segment = memory.Segment(layout.size)
@@ -122,9 +127,31 @@ class ParallelEnv(EnvBatch):
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         by_env = self._group_by_env(rows, row_offset)
         asked = {i: {"rows": [(row - row_offset) % self._rows_per_env for row in own]} for i, own in by_env.items()}
-        for i, unshared in self._ask("reset", asked).items():
+        for i, unshared in self._ask_for_reset("reset", asked).items():
             _put_unshared(tape, np.array(by_env[i]), t, unshared)
         self._put_shared(tape, t, rows, row_offset)
+
+    def _ask_for_reset(self, method: str, arguments: Mapping[int, Mapping[str, Any]]) -> dict[int, _Unshared]:
+        self._last_reset, replies = list(arguments), self._ask(method, arguments)
+        if None in replies.values():
+            self.hold_reset()
+            self._adopt_after_reset(self._ask("describe", {i: {} for i in replies}))
+            self._share_memory(self._processes)
+            raise SpecsChanged
+        return replies
+
+    def hold_reset(self) -> None:
+        self._ask("hold_reset", {i: {} for i in self._last_reset})
+
+    def running_statistics(self) -> RunningStatistics:
+        return joined(self._statistics_of_each())
+
+    def _statistics_of_each(self) -> list[RunningStatistics]:
+        return list(self._ask("running_statistics", {i: {} for i in self._indices}).values())
+
+    def load_running_statistics(self, statistics: RunningStatistics) -> None:
+        parts = shared_out(statistics, like=self._statistics_of_each())
+        self._ask("load_running_statistics", {i: {"statistics": own} for i, own in enumerate(parts)})
 
     def _put_shared(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         for key, column in self._shared.items():
@@ -132,7 +159,7 @@ class ParallelEnv(EnvBatch):
 
     def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
         asked = {i: {"starts": serialize("tasks", own)} for i, own in self._starts_by_env(starts).items()}
-        for i, unshared in self._ask("start_episodes", asked).items():
+        for i, unshared in self._ask_for_reset("start_episodes", asked).items():
             _put_unshared(tape, self._rows_of(i, row_offset), 0, unshared)
         self._put_shared(tape, 0, list(range(row_offset, row_offset + len(asked) * self._rows_per_env)), row_offset)
 
@@ -202,6 +229,10 @@ class _RemoteEnv:
         seed_globals(seed)
         self._env = as_array_env(pickle.loads(creator)())
         self._env.start()
+        return self.describe()
+
+    def describe(self) -> Description:
+        """It also lays the tape out for the specs as they are now."""
         self._tape = Tape(self._env.schema, rows=self._env.rows, steps=1)
         self._shared: Arrays = {}
         return Description.of(self._env)
@@ -214,15 +245,22 @@ class _RemoteEnv:
         seed_globals(seed)
         self._env.set_seed(seed)
 
-    def reset(self, *, rows: list[int]) -> _Unshared:
-        self._env.reset_into(self._tape, 1, rows, 0)
+    def reset(self, *, rows: list[int]) -> _Unshared | None:
+        """Like `start_episodes`, it returns None if the specs have changed."""
+        try:
+            self._env.reset_into(self._tape, 1, rows, 0)
+        except SpecsChanged:
+            return None
         return self._unshared(rows)
 
-    def start_episodes(self, *, starts: bytes) -> _Unshared:
+    def start_episodes(self, *, starts: bytes) -> _Unshared | None:
         if self._tape.schema.stored_once != self._env.schema.stored_once:  # no group may see an earlier one's columns
             self._tape = Tape(self._env.schema, rows=self._env.rows, steps=1)
             self._tape.obs.update(self._shared)
-        self._env.start_episodes(self._tape, pickle.loads(starts), 0)
+        try:
+            self._env.start_episodes(self._tape, pickle.loads(starts), 0)
+        except SpecsChanged:
+            return None
         for column in self._tape.obs.values():
             column[:, 1] = column[:, 0]
         return self._unshared(slice(None))
@@ -238,6 +276,15 @@ class _RemoteEnv:
         undeclared = {key: tape.schema.fields[key].batch_dims for key in outcomes if key not in self._env.schema.fields}
         # With every step, since asking at the end of an episode would cost a round trip.
         return self._unshared(slice(None)), outcomes, undeclared, self._env.last_infos(list(range(tape.rows)), 0)
+
+    def hold_reset(self) -> None:
+        self._env.hold_reset()
+
+    def running_statistics(self) -> RunningStatistics:
+        return self._env.running_statistics()
+
+    def load_running_statistics(self, *, statistics: RunningStatistics) -> None:
+        self._env.load_running_statistics(statistics)
 
     def call(self, *, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._env.call(name, *args, **kwargs)

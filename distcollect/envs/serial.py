@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from distcollect.data.group import Start
+from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.specs import Device
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.calls import own_arguments
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.errors import add_place
+from distcollect.envs.errors import SpecsChanged, add_place
 from distcollect.envs.infos import Info
 from distcollect.envs.tape import Tape
 from distcollect.util.seeding import spawn_seeds
+
+T = TypeVar("T")
 
 
 class SerialEnv(EnvBatch):
@@ -66,22 +69,42 @@ class SerialEnv(EnvBatch):
             env.set_seed(own)
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
-        self.start()
-        for i, own_rows in self._group_by_env(rows, row_offset).items():
-            try:
-                self._envs[i].reset_into(tape, t, own_rows, row_offset + i * self._rows_per_env)
-            except BaseException as error:
-                add_place(error, f"env {i} of a SerialEnv")
-                raise
+        by_env = self._group_by_env(rows, row_offset)
+        self._reset_each(by_env, lambda env, own_rows, offset: env.reset_into(tape, t, own_rows, offset), row_offset)
 
     def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
+        by_env = self._starts_by_env(starts)
+        self._reset_each(
+            by_env, lambda env, own_starts, offset: env.start_episodes(tape, own_starts, offset), row_offset
+        )
+
+    def _reset_each(self, by_env: Mapping[int, T], reset: Callable[[ArrayEnv, T, int], None], row_offset: int) -> None:
         self.start()
-        for i, own_starts in self._starts_by_env(starts).items():
+        self._last_reset, have_changed = list(by_env), False
+        for i, own in by_env.items():
             try:
-                self._envs[i].start_episodes(tape, own_starts, row_offset + i * self._rows_per_env)
+                reset(self._envs[i], own, row_offset + i * self._rows_per_env)
+            except SpecsChanged:
+                have_changed = True
             except BaseException as error:
                 add_place(error, f"env {i} of a SerialEnv")
                 raise
+        if have_changed:
+            self.hold_reset()
+            self._adopt_after_reset({i: Description.of(self._envs[i]) for i in by_env})
+            raise SpecsChanged
+
+    def hold_reset(self) -> None:
+        for i in self._last_reset:
+            self._envs[i].hold_reset()
+
+    def running_statistics(self) -> RunningStatistics:
+        return joined([env.running_statistics() for env in self._envs])
+
+    def load_running_statistics(self, statistics: RunningStatistics) -> None:
+        present = [env.running_statistics() for env in self._envs]
+        for env, own in zip(self._envs, shared_out(statistics, like=present), strict=True):
+            env.load_running_statistics(own)
 
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
         infos = []

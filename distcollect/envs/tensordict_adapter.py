@@ -25,16 +25,20 @@ from distcollect.data.arrays import (
 )
 from distcollect.data.group import Start
 from distcollect.data.keys import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED
+from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import bare_action_spec, leaf_specs, observation_specs, spec_groups
 from distcollect.data.specs import CompositeSpec, OneHotDiscreteTensorSpec, TensorSpec
 from distcollect.envs.array_env import ArrayEnv, refusal
 from distcollect.envs.calls import invoke
-from distcollect.envs.errors import ENV_CODE
+from distcollect.envs.errors import ENV_CODE, SpecsChanged
+from distcollect.envs.foreign_normalisers import VecNorms
 from distcollect.envs.foreign_specs import our_spec
 from distcollect.envs.group_outcomes import GroupOutcomes
 from distcollect.envs.infos import Info, plain_infos
 from distcollect.envs.outcome import outcome_role, root_flags, root_reward
 from distcollect.envs.tape import Rows, Tape
+
+_HELD_RESET = "_distcollect_held_reset"
 
 
 class TensorDictAdapter(ArrayEnv):
@@ -43,27 +47,52 @@ class TensorDictAdapter(ArrayEnv):
     def __init__(self, env: Any, *, specs_are_optional: bool = False) -> None:
         super().__init__(batch_size=tuple(env.batch_size))
         self.env = env
-        self.observation_spec = our_spec(_spec_of(env, "observation_spec", optional=specs_are_optional))
-        self.state_spec = our_spec(env.state_spec)
+        self._specs_are_optional = specs_are_optional
+        self.has_dead_ends = isinstance(env, ArrayEnv) and env.has_dead_ends
+        #: Rows that the env's next step is given besides its own entries and the action.
+        self.extra_inputs: Arrays = {}
+        self._size = tuple(env.batch_size)
+        self._last_result: Arrays = {}
+        self._last_reset: TensorDictBase | None = None
+        self._vec_norms = VecNorms(env)
+        self._adopt(*self._read_specs())
+        #: Whether the next reset may change the specs.
+        self._checks_specs = True
+
+    def _read_specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
+        """Those of the observations, the state and the actions."""
+        env, optional = self.env, self._specs_are_optional
+        observations = our_spec(_spec_of(env, "observation_spec", optional=optional))
         if len(getattr(env, "action_keys", ())) > 1 and hasattr(env, "full_action_spec"):  # TorchRL's several actions
             self.action_key, actions = (), our_spec(env.full_action_spec)
         else:
             self.action_key = env.action_key
-            actions = our_spec(_spec_of(env, "action_spec", optional=specs_are_optional))
-        self.action_spec = bare_action_spec(actions, self.action_key)
-        self.has_dead_ends = isinstance(env, ArrayEnv) and env.has_dead_ends
-        #: Rows that the env's next step is given besides its own entries and the action.
-        self.extra_inputs: Arrays = {}
+            actions = our_spec(_spec_of(env, "action_spec", optional=optional))
+        return observations, our_spec(env.state_spec), bare_action_spec(actions, self.action_key)
+
+    def _adopt(self, observations: TensorSpec, state: TensorSpec, actions: TensorSpec) -> None:
+        self._forget_specs()
+        self.observation_spec, self.state_spec, self.action_spec = observations, state, actions
+        self._form = _form_of(observations, state, actions)
         self._required = observation_specs(self.observation_spec).keys()
         self._action_specs = leaf_specs(self.action_spec, as_key(self.action_key))
         self._not_observations = {*FLAGS, REWARD, RESET, *self._action_specs}
-        self._size = tuple(env.batch_size)
         #: The batch dimensions that groups add, by the specs and by what the env has returned.
         self._groups = self._declared_groups | spec_groups(self.action_spec, len(self._size), as_key(self.action_key))
         self._outcomes = GroupOutcomes(rows=self.rows, declared={*self._required, *leaf_specs(self.state_spec)})
         self._has_stepped = False
-        self._last_result: Arrays = {}
-        self.normalising_wrapper = getattr(env, "normalising_wrapper", None) if isinstance(env, ArrayEnv) else None
+
+    def hold_reset(self) -> None:
+        vars(self.env)[_HELD_RESET] = self._last_reset  # on the wrapped env, since `rollout` makes a new adapter
+
+    def running_statistics(self) -> RunningStatistics:
+        return self.env.running_statistics() if isinstance(self.env, ArrayEnv) else self._vec_norms.read()
+
+    def load_running_statistics(self, statistics: RunningStatistics) -> None:
+        if isinstance(self.env, ArrayEnv):
+            self.env.load_running_statistics(statistics)
+        else:
+            self._vec_norms.load(statistics)
 
     def _set_seed(self, seed: int) -> None:
         self.env.set_seed(seed)
@@ -79,7 +108,7 @@ class TensorDictAdapter(ArrayEnv):
         if self.rows > 1 and any(start.seed is not None for start in starts):
             raise refusal(self.env, "seed", "its envs share one seed. Use distcollect's SerialEnv of single envs")
         keywords = {} if options is None else {"options": options}
-        if starts[0].seed is not None:
+        if starts[0].seed is not None and _HELD_RESET not in vars(self.env):
             self.set_seed(starts[0].seed)
             if _wraps_gym(self.env):  # whose `set_seed` has spent the seed on a reset of its own
                 keywords["seed"] = starts[0].seed
@@ -101,8 +130,16 @@ class TensorDictAdapter(ArrayEnv):
             mask = np.zeros((self.rows, 1), bool)
             mask[chosen] = True
             td = self._input(tape, t, row_offset, {RESET: mask})
-        with ENV_CODE:
-            started = self.env.reset(td, **keywords)
+        if (started := vars(self.env).pop(_HELD_RESET, None)) is None:
+            with ENV_CODE:
+                started = self.env.reset(td, **keywords)
+        self._last_reset = started
+        if self._checks_specs or "options" in keywords:
+            self._checks_specs = "options" in keywords
+            if _form_of(*(specs := self._read_specs())) != self._form:
+                self._adopt(*specs)
+                self.hold_reset()
+                raise SpecsChanged
         result = {key: values[chosen] for key, values in flatten(started, self._size).items()}
         if not self._has_stepped:
             self._groups |= group_shapes(started)
@@ -153,7 +190,9 @@ class TensorDictAdapter(ArrayEnv):
                 tape.put_any(key, rows, t, values, self._outcomes.role(key, values))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return [invoke(getattr(self.env, name), args, kwargs)]
+        if isinstance(self.env, ArrayEnv) and not hasattr(self.env, name):  # it belongs to the envs inside
+            return self.env.call(name, *args, **kwargs)
+        return [invoke(self.env, name, args, kwargs)]
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # TorchRL refuses to close an env that has not started
@@ -174,6 +213,12 @@ def _wraps_gym(env: Any) -> bool:
 def _spec_of(env: Any, name: str, *, optional: bool) -> Any:
     """An env without a spec declares nothing, and all that it gives and takes passes unchecked."""
     return getattr(env, name, CompositeSpec(shape=env.batch_size)) if optional else getattr(env, name)
+
+
+def _form_of(observations: TensorSpec, state: TensorSpec, actions: TensorSpec) -> list[Any]:
+    """All in these specs that decides how steps are stored, and how actions are drawn."""
+    limits = [getattr(leaf, name, None) for leaf in leaf_specs(actions).values() for name in ("low", "high", "nvec")]
+    return [repr((observations, state, actions)), *(each.tolist() for each in limits if each is not None)]
 
 
 def _encode(spec: TensorSpec, decoded: np.ndarray) -> np.ndarray:

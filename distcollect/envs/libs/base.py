@@ -17,7 +17,7 @@ class LibraryEnv(ArrayEnv):
     env: Any
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return [invoke(getattr(self if hasattr(self, name) else self.env, name), args, kwargs)]
+        return [invoke(self if hasattr(self, name) else self.env, name, args, kwargs)]
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

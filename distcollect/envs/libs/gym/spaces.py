@@ -23,6 +23,7 @@ from distcollect.data.specs import (
 
 Path = tuple[Any, ...]
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+_LIMITS = ("low", "high", "n", "nvec", "start")
 
 
 def kind(space: Any) -> str:
@@ -52,6 +53,16 @@ def _spec(space: Any, *, action: bool, one_hot: bool = False) -> TensorSpec:
     if name == "MultiDiscrete":
         return MultiDiscreteTensorSpec(space.nvec.copy(), dtype=dtype)
     return OneHotDiscreteTensorSpec(space.n) if one_hot else DiscreteTensorSpec(space.n)
+
+
+def form(observation_space: Any, action_space: Any) -> list[Any]:
+    """All in these spaces that decides how steps are stored, and how actions are drawn."""
+    found: list[Any] = []
+    for space, names in ((observation_space, ("shape", "dtype")), (action_space, ("shape", "dtype", *_LIMITS))):
+        for path, leaf in _leaves(space).items():
+            values: list[Any] = [] if kind(leaf) == "other" else [getattr(leaf, name, None) for name in names]
+            found.append((path, kind(leaf), [each.tolist() if hasattr(each, "tolist") else each for each in values]))
+    return found
 
 
 class Observations:

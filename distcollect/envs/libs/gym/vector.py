@@ -9,11 +9,14 @@ import numpy as np
 
 from distcollect.data.group import Start
 from distcollect.envs.array_env import refusal
+from distcollect.envs.calls import invoke, own_arguments
 from distcollect.envs.errors import ENV_CODE
 from distcollect.envs.infos import Info, plain_info, plain_infos
-from distcollect.envs.libs.envpool import is_pool, with_new_seeds
+from distcollect.envs.libs.envpool import check_pool, is_pool, with_new_seeds
 from distcollect.envs.libs.gym import empty_actions, spaces
 from distcollect.envs.libs.gym.info import InfoRecorder, row_info
+from distcollect.envs.libs.gym.layers import has_remote_envs, holder_of, inner_envs, remote_envs_have
+from distcollect.envs.libs.gym.seed_methods import call_seed_methods, call_seed_methods_inside
 from distcollect.envs.tape import Tape
 from distcollect.util.seeding import spawn_seeds
 
@@ -29,6 +32,8 @@ class VectorDriver:
         self._env, self._observations, self._info = env, observations, info
         self._num_envs: int = env.num_envs
         core = env.unwrapped
+        if is_pool(core):
+            check_pool(core.spec.config)
         #: The names of the unwrapped env's classes.
         self.classes = {cls.__name__ for cls in type(core).__mro__}
         self._legacy = any(cls.__module__.startswith("gym.") for cls in type(core).__mro__)
@@ -65,7 +70,7 @@ class VectorDriver:
         running = [i for i in wanted if i not in self._auto_resets]
         if len(wanted) == self._num_envs and (running or seed is not None):
             self._auto_resets.clear()
-            self._put(tape, t, wanted, row_offset, *_reset(self._env, seed=self._seeds(seed)))
+            self._put(tape, t, wanted, row_offset, *self._reset_all(self._seeds(seed)))
             return
         for i in wanted:
             if i in self._auto_resets:
@@ -95,7 +100,7 @@ class VectorDriver:
                 seeds[i] = start.seed
         self._auto_resets.clear()
         if all(start.options is None for start in starts):
-            self._put(tape, 0, everyone, row_offset, *_reset(self._env, seed=seeds))
+            self._put(tape, 0, everyone, row_offset, *self._reset_all(seeds))
             return
         passes_options_on = not self._legacy and bool(self.classes & {"SyncVectorEnv", "AsyncVectorEnv"})
         if not (passes_options_on and self._env is core):  # a vector wrapper's reset is meant for all envs at once
@@ -103,10 +108,31 @@ class VectorDriver:
         if not self._has_been_reset:  # a reset mask needs an observation of the other envs
             _reset(self._env, seed=seeds)
             self._has_been_reset = True
+        call_seed_methods_inside(core, seeds)
         for i in everyone:
             options = starts[i].options if i < len(starts) else None
             mask = {"reset_mask": np.equal(everyone, i)}
             self._put(tape, 0, [i], row_offset, *_reset(self._env, seed=seeds, options={**(options or {}), **mask}))
+
+    def _reset_all(self, seeds: Any) -> Any:
+        core = self._env.unwrapped
+        if isinstance(seeds, list):
+            call_seed_methods_inside(core, seeds)
+        elif isinstance(seeds, int):
+            call_seed_methods(core, seeds)
+        return _reset(self._env, seed=seeds)
+
+    def call_each(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+        """The result of each env inside the vector env, or None if only the vector env or its wrappers can answer."""
+        core = self._env.unwrapped
+        if holders := [holder_of(env, name) for env in inner_envs(core)]:
+            if not any(hasattr(holder, name) for holder in holders):
+                return None
+            if args or kwargs:  # its own `call` would give the same objects to all of its envs
+                return [invoke(holder, name, *own_arguments(args, kwargs)) for holder in holders]
+        if not hasattr(core, "call") or (has_remote_envs(core) and not remote_envs_have(core, name)):
+            return None
+        return list(core.call(name, *args, **kwargs))
 
     def last_infos(self, envs: list[int]) -> list[Info]:
         info, from_wrappers, ended = self._last_step

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from distcollect.data.arrays import as_array, conform
+from distcollect.data.arrays import Shape, as_array, conform
 from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD, REWARD
+from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import batched
 from distcollect.data.specs import BoundedTensorSpec, Device
 from distcollect.envs.array_env import ArrayEnv
-from distcollect.envs.calls import invoke, own_arguments
-from distcollect.envs.errors import ENV_CODE, blame_env
+from distcollect.envs.calls import invoke
+from distcollect.envs.errors import ENV_CODE, SpecsChanged, blame_env
 from distcollect.envs.infos import Info, plain_info
 from distcollect.envs.libs.gym import backend as gym_backend
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.atari import AtariDriver, is_bare_atari
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder
+from distcollect.envs.libs.gym.layers import check_wrappers, holder_of
+from distcollect.envs.libs.gym.normalisers import Normalisers
+from distcollect.envs.libs.gym.seed_methods import call_seed_methods
 from distcollect.envs.libs.gym.vector import VectorDriver
 from distcollect.envs.tape import Tape, reward_shape
 from distcollect.util import checks
@@ -73,24 +78,37 @@ class GymWrapper(ArrayEnv):
         vector = hasattr(env, "single_action_space")
         super().__init__(device=device, batch_size=(env.num_envs,) if vector else ())
         frame_skip = checks.integer("frame_skip", frame_skip, 1)
-        _check_wrappers(env, vector)
+        check_wrappers(env, vector=vector)
         self.env = env
-        self.normalising_wrapper = _normalising_wrapper(env)
         self._last_info: Any = None
         self._frame_skip = frame_skip
         self._seed: int | None = None
+        self._one_hot, self._from_pixels, self._pixels_only = not categorical_action_encoding, from_pixels, pixels_only
+        self._info_keys = list(info_keys) if isinstance(info_keys, Iterator) else info_keys
+        self._frame_shape: Shape | None = None
+        #: What the latest reset of a single env returned, and the same if the next one is to give that again.
+        self._last_reset: Any = None
+        self._held_reset: Any = None
+        #: Whether the next reset may change the spaces.
+        self._checks_spaces = True
+        self._read_spaces()
+
+    def _read_spaces(self) -> None:
+        """Make the specs, and choose the quickest way to step."""
+        env, frame_skip, vector = self.env, self._frame_skip, bool(self.batch_size)
+        self._forget_specs()
         self._action_space = env.single_action_space if vector else env.action_space
-        self._observations = spaces.Observations(env.single_observation_space if vector else env.observation_space)
-        self._render = from_pixels and _PIXELS not in self._observations.paths
+        observation_space = env.single_observation_space if vector else env.observation_space
+        self._form = spaces.form(observation_space, self._action_space)
+        self._observations = spaces.Observations(observation_space)
+        self._render = self._from_pixels and _PIXELS not in self._observations.paths
         if vector and (self._render or frame_skip > 1):
             raise ValueError("frame_skip and from_pixels need single envs: wrap each env of the vector env instead")
         if self._render:
-            self._observe_pixels(pixels_only)
-        self._info = InfoRecorder(info_keys, observations=self._observations.spec)
+            self._observe_pixels()
+        self._info = InfoRecorder(self._info_keys, observations=self._observations.spec)
         self.observation_spec = batched(self._observations.spec, self.batch_size)
-        self.action_spec = batched(
-            spaces.action_spec(self._action_space, not categorical_action_encoding), self.batch_size
-        )
+        self.action_spec = batched(spaces.action_spec(self._action_space, self._one_hot), self.batch_size)
 
         self._vector = VectorDriver(env, self._observations, self._info) if vector else None
         if self._vector:
@@ -111,14 +129,16 @@ class GymWrapper(ArrayEnv):
         #: What takes the steps in our place.
         self._driver = self._vector or self._atari
 
-    def _observe_pixels(self, pixels_only: bool) -> None:
+    def _observe_pixels(self) -> None:
         if self.env.render_mode != "rgb_array":
             raise ValueError(f"from_pixels needs render_mode='rgb_array', but the env has {self.env.render_mode!r}")
-        if pixels_only:
+        if self._pixels_only:
             self._observations.paths.clear()
             self._observations.spec.clear()
-        self.env.reset()  # only a frame tells its size
-        self._observations.spec[_PIXELS] = BoundedTensorSpec(0, 255, self.env.render().shape, dtype=torch.uint8)
+        if self._frame_shape is None:
+            self.env.reset()  # only a frame tells its size
+        self._frame_shape = self.env.render().shape
+        self._observations.spec[_PIXELS] = BoundedTensorSpec(0, 255, self._frame_shape, dtype=torch.uint8)
 
     def _set_seed(self, seed: int) -> None:
         self._seed = seed
@@ -147,12 +167,30 @@ class GymWrapper(ArrayEnv):
             return self._vector.last_infos([row - row_offset for row in rows])
         return [plain_info(self._atari.info() if self._atari else self._last_info)]
 
-    def _reset_single_env(self, tape: Tape, t: int, row_offset: int, keywords: dict[str, Any]) -> None:
+    def hold_reset(self) -> None:
+        self._held_reset = self._last_reset
+
+    def _reset_env(self, keywords: dict[str, Any]) -> tuple[Any, Any]:
+        seed = keywords.get("seed")
+        if seed is not None:
+            call_seed_methods(self.env, seed)
         with ENV_CODE:
-            result = self.env.reset(**keywords)
+            result = self._last_reset = self.env.reset(**keywords)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("the env's reset must return (observation, info), as in gym 0.26 and gymnasium")
-        observation, info = result
+        if self._checks_spaces or "options" in keywords:
+            self._checks_spaces = "options" in keywords  # a task without any may undo them
+            if spaces.form(self.env.observation_space, self.env.action_space) != self._form:
+                self._read_spaces()
+                if seed is not None:
+                    self._action_space.seed(seed)
+                self.hold_reset()
+                raise SpecsChanged
+        return result
+
+    def _reset_single_env(self, tape: Tape, t: int, row_offset: int, keywords: dict[str, Any]) -> None:
+        result, self._held_reset = self._held_reset, None
+        observation, info = result or self._reset_env(keywords)
         if self._atari:
             self._atari.put_first_screen(tape, row_offset, t)
         elif type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
@@ -236,12 +274,19 @@ class GymWrapper(ArrayEnv):
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         if hasattr(type(self), name) and not hasattr(GymWrapper, name):  # a subclass's own method
             return super().call(name, *args, **kwargs)
-        if self._vector and (args or kwargs) and "SyncVectorEnv" in self._vector.classes:
-            # Its own `call` would give the same objects to all of its envs.
-            return [invoke(_find(env, name), *own_arguments(args, kwargs)) for env in self.env.unwrapped.envs]
-        if self._vector and hasattr(self.env.unwrapped, "call"):
-            return list(self.env.unwrapped.call(name, *args, **kwargs))
-        return [invoke(_find(self.env, name), args, kwargs)]
+        if self._vector and (results := self._vector.call_each(name, args, kwargs)) is not None:
+            return results
+        return [invoke(holder_of(self.env, name), name, args, kwargs)]
+
+    def running_statistics(self) -> RunningStatistics:
+        return self._normalisers.read()
+
+    def load_running_statistics(self, statistics: RunningStatistics) -> None:
+        self._normalisers.load(statistics)
+
+    @cached_property
+    def _normalisers(self) -> Normalisers:
+        return Normalisers(self.env)
 
     def close(self) -> None:
         self.env.close()
@@ -251,51 +296,6 @@ def _summable(reward: Any) -> Any:
     """A number as it is, and several as an array of our own: `+` would join lists, and an env may reuse its array."""
     is_number = getattr(reward, "ndim", 0) == 0 and not isinstance(reward, _NOT_NUMBERS)
     return reward if is_number else as_array(reward).copy()
-
-
-def _find(env: Any, name: str) -> Any:
-    while not hasattr(env, name) and hasattr(env, "env"):
-        env = env.env
-    return getattr(env, name)
-
-
-def _normalising_wrapper(env: Any) -> str | None:
-    """The name of a wrapper, around the env or inside a vector env, whose running statistics are not frozen."""
-    while env is not None:
-        names = {cls.__name__ for cls in type(env).__mro__ if cls.__module__.startswith(("gym.", "gymnasium."))}
-        for name in names & {"NormalizeObservation", "NormalizeReward"}:
-            if getattr(env, "update_running_mean", True):
-                return name
-        env = env.envs[0] if "SyncVectorEnv" in names else _inside(env) if names else None
-    return None
-
-
-def _inside(env: Any) -> Any:
-    """The env that a wrapper holds, or None.
-
-    It is not looked up in `vars(env)`. That call makes Python give up its quick way to an object's attributes for good,
-    which costs CartPole over a tenth of its speed.
-    """
-    try:
-        return object.__getattribute__(env, "env")  # a wrapper's own `__getattr__` would go on to the env inside
-    except AttributeError:
-        return None
-
-
-def _check_wrappers(env: Any, vector: bool) -> None:
-    """Refuse the wrappers that would make final observations wrong, or hide them."""
-    while hasattr(env, "unwrapped") and env is not env.unwrapped:
-        classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
-        inside = {("gym", "ObservationWrapper"), ("gym", "NormalizeObservation")} if vector else set()
-        if classes & {("gym", "AutoResetWrapper"), *inside}:
-            advice = (
-                "wrap each env inside the vector env instead" if vector else "leave it out, as collectors reset envs"
-            )
-            raise ValueError(f"legacy gym's {type(env).__name__} would give wrong final observations: {advice}")
-        if ("gymnasium", "DictInfoToList") in classes:
-            raise ValueError("DictInfoToList hides a vector env's final observations: leave it out")
-        if (env := _inside(env)) is None:
-            return
 
 
 class GymEnv(GymWrapper):

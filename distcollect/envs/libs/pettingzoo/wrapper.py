@@ -18,6 +18,7 @@ from distcollect.envs.errors import ENV_CODE
 from distcollect.envs.infos import Info, plain_info
 from distcollect.envs.libs.base import LibraryEnv
 from distcollect.envs.libs.gym import spaces
+from distcollect.envs.libs.gym.seed_methods import call_seed_methods
 from distcollect.envs.libs.pettingzoo.drivers import Agent, ParallelDriver, Situation, TurnDriver
 from distcollect.envs.libs.pettingzoo.groups import Group, check_group_map, follow, group_by_name
 from distcollect.envs.tape import Tape
@@ -120,6 +121,7 @@ class PettingZooWrapper(LibraryEnv):
 
     def _set_seed(self, seed: int) -> None:
         self._reset_arguments = {"seed": seed}
+        call_seed_methods(getattr(self.env, "unwrapped", self.env), seed)
         for agent, own in zip(self._places, spawn_seeds(seed, len(self._places)), strict=True):
             self.env.action_space(agent).seed(own)  # `reset` does not, and an env may sample moves of its own
 
@@ -199,7 +201,7 @@ class PettingZooWrapper(LibraryEnv):
         if hasattr(self, name) or hasattr(self.env, name):
             return super().call(name, *args, **kwargs)
         # The wrapper that makes a turn-based env parallel passes no attribute on.
-        return [invoke(getattr(getattr(self.env, "unwrapped", self.env), name), args, kwargs)]
+        return [invoke(getattr(self.env, "unwrapped", self.env), name, args, kwargs)]
 
     def close(self) -> None:
         self.env.close()
