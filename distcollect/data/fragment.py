@@ -14,6 +14,7 @@ from distcollect.data import compression
 from distcollect.data.arrays import Arrays, Key, Shape, format_key
 from distcollect.data.buffer import BufferLayout
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
+from distcollect.data.played import Played
 from distcollect.data.recording import Recording, episode_ends
 from distcollect.data.schema import Schema
 from distcollect.util.devices import dump_result
@@ -69,6 +70,12 @@ class Fragment:
     schema: Schema | None
     layout: Layout
     data: np.ndarray
+    #: As in `Recording`.
+    played: Played | None = None
+    #: The pickled `RunningStatistics` of the env's wrappers after the last step, if they have learnt any.
+    env_statistics: bytes | None = None
+    #: The warning about the first NaN that this worker's env has returned, if that is in this fragment.
+    nan_warning: str | None = None
 
 
 def pack(recording: Recording, mode: str | None, allocate: Callable[[int], np.ndarray]) -> tuple[Layout, np.ndarray]:

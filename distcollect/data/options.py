@@ -18,3 +18,5 @@ class RolloutOptions:
     #: None leaves each probabilistic module to its own default.
     exploration: InteractionType | None
     exclude_keys: tuple[Key, ...] = ()
+    #: Whether the episodes are an `Evaluator`'s.
+    is_evaluation: bool = False

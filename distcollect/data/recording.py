@@ -18,6 +18,7 @@ import numpy as np
 
 from distcollect.data.arrays import Arrays, Key, own_copy
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
+from distcollect.data.played import Played
 from distcollect.data.schema import Schema
 
 
@@ -44,6 +45,8 @@ class Recording:
     final_infos: list[dict[Any, Any]]
     #: For the images whose arrays hold a palette index for each pixel, each row's colours: [rows, 256, channels].
     palettes: Arrays = field(default_factory=dict)
+    #: Given if steps were left out, so that the flags do not tell the env's episodes.
+    played: Played | None = None
 
     def done(self) -> np.ndarray:
         done: np.ndarray = self.columns[NEXT_TERMINATED] | self.columns[NEXT_TRUNCATED]

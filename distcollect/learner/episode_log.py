@@ -1,4 +1,4 @@
-"""The log behind `pop_episodes`, and the episode statistics. Both are worked out from delivered frames alone."""
+"""The log behind `pop_episodes`, and the episode statistics. Both are worked out from delivered fragments alone."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ import math
 import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distcollect.data.arrays import Arrays, Key, Shape
 from distcollect.data.fragment import Fragment
 from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED
+from distcollect.data.played import IN_A_GAP, Episodes, Played
 from distcollect.data.schema import Role, Schema
-from distcollect.learner.assembly import TRAJ_IDS, VERSION, WORKER_ID, in_stretches
+from distcollect.learner.assembly import TRAJ_IDS, in_stretches
 
 _LOGGED = 10_000
 _IN_STATISTICS = 100
@@ -95,6 +96,52 @@ class _Ended:
             }
 
 
+class _Ends(NamedTuple):
+    """The trajectories that end in one batch. Each array has an entry for each."""
+
+    slots: np.ndarray
+    #: The step of its slot at which, or for an episode in a gap after which, it ended.
+    times: np.ndarray
+    totals: np.ndarray
+    traj_ids: np.ndarray
+    kinds: np.ndarray
+
+
+def _kinds(*, terminated: np.ndarray, is_cut: np.ndarray) -> np.ndarray:
+    return np.where(is_cut, _CUT, np.where(terminated, _TERMINATED, _TRUNCATED))
+
+
+def _ends_at(
+    arrays: Arrays, at: tuple[Any, ...], *, totals: np.ndarray, is_cut: np.ndarray, slots: np.ndarray
+) -> _Ends:
+    """The trajectories whose last steps are `at` these places of the batch."""
+    kinds = _kinds(terminated=arrays[NEXT_TERMINATED][at][:, 0], is_cut=is_cut)
+    return _Ends(slots=slots, times=at[2], totals=totals, traj_ids=arrays[TRAJ_IDS][at], kinds=kinds)
+
+
+def _ids_of(episodes: Episodes, traj_ids: np.ndarray) -> np.ndarray:
+    """The id of each one's last step among `traj_ids`, [rows, steps]."""
+    return np.where(episodes.steps == IN_A_GAP, IN_A_GAP, traj_ids[episodes.rows, episodes.steps])
+
+
+def _played_ends(played: Played, slot: int, traj_ids: np.ndarray) -> _Ends:
+    ended = played.ended
+    return _Ends(
+        slots=np.full(len(ended.rows), slot),
+        # They never go back, since a slot's infos are taken in order.
+        times=np.maximum.accumulate(np.where(ended.steps == IN_A_GAP, traj_ids.shape[1], ended.steps)),
+        totals=ended.totals,
+        traj_ids=_ids_of(ended, traj_ids),
+        kinds=_kinds(terminated=played.terminated, is_cut=played.is_cut),
+    )
+
+
+def _in_order_of_time(parts: list[_Ends]) -> _Ends:
+    joined = _Ends(*map(np.concatenate, zip(*parts, strict=True)))
+    order = np.argsort(joined.times, kind="stable")
+    return _Ends(*(column[order] for column in joined))
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Unfinished:
     """Where the rows of some fragments stood after them. The arrays are [fragments, rows, ...]."""
@@ -149,15 +196,44 @@ class EpisodeLog:
                 began_midway=began_midway[last_pieces],
             )
             for place, source in enumerate(its_sources):
+                if source.played is not None:
+                    self._follow_played(source, source.played, arrays[TRAJ_IDS][stretch.start + place])
+                    continue
                 self._unfinished[source.worker] = unfinished, place
                 if source.cuts:
                     is_cut[stretch.start + place].flat[source.cuts] = True
+        played = {slot: source.played for slot, source in sources.items() if source.played is not None}
+        if played:
+            done = done.copy()
+            done[list(played)] = False
         steps, slots, rows = np.nonzero(done.transpose(2, 0, 1))  # in order of time
         at = (slots, rows, steps)
         pieces = piece_of_step[at]
-        is_partial = is_cut[at] | began_midway[pieces]
-        self._end(arrays, at, totals=totals[pieces], is_cut=is_partial, slots=slots, sources=sources)
+        ends = _ends_at(arrays, at, totals=totals[pieces], is_cut=is_cut[at] | began_midway[pieces], slots=slots)
+        if played:
+            of_slots = [_played_ends(each, slot, arrays[TRAJ_IDS][slot]) for slot, each in played.items()]
+            ends = _in_order_of_time([ends, *of_slots])
+        self._end(ends, sources)
         self._trim(limit=max(_LOGGED, self._kept - kept_before))
+
+    def _follow_played(self, source: Fragment, played: Played, traj_ids: np.ndarray) -> None:
+        """Note the running episodes of a worker that adds them up itself, in whatever order they come."""
+        before, place = self._unfinished.get(source.worker, (None, 0))
+        if before is not None and source.serial < before.sources[place].serial:
+            return
+        if before is not None and played.began_with_reset:
+            self._break_off(before, place, before.is_running[place], _LOST if source.previous is None else _CUT)
+        assert self._rewards is not None
+        is_running = played.running.totals[None, :, 0] > 0
+        unfinished = _Unfinished(
+            sources=[source],
+            rewards=self._rewards,
+            is_running=is_running,
+            traj_ids=_ids_of(played.running, traj_ids)[None],
+            totals=played.running.totals[None],
+            began_midway=np.zeros_like(is_running),
+        )
+        self._unfinished[source.worker] = unfinished, 0
 
     def _carry_over(
         self,
@@ -176,6 +252,8 @@ class EpisodeLog:
         # By the identity of an earlier record: itself, the places of fragments in it, and those of their successors.
         followed: dict[int, tuple[_Unfinished, list[int], list[int]]] = {}
         for new_place, source in enumerate(sources):
+            if source.played is not None:
+                continue
             before, place = self._unfinished.get(source.worker, (None, 0))
             if before is None or source.previous != before.sources[place].serial:
                 began_midway[first_pieces[new_place]] = ~np.frombuffer(source.starts_trajectory, bool)
@@ -203,7 +281,7 @@ class EpisodeLog:
         totals = self._rewards_of(sources[0]).add_up(arrays, np.append(0, last_steps[:-1] + 1))
         ends_of_slots = np.cumsum([sources[slot].layout.steps for slot in sorted(sources)])
         slots, is_cut = np.searchsorted(ends_of_slots, last_steps, side="right"), np.zeros(len(totals), bool)
-        self._end(arrays, (0, 0, last_steps), totals=totals, is_cut=is_cut, slots=slots, sources=sources)
+        self._end(_ends_at(arrays, (0, 0, last_steps), totals=totals, is_cut=is_cut, slots=slots), sources)
         self._trim(limit=max(_LOGGED, len(totals)))
 
     def lose(self, worker: int, *, before_serial: int) -> None:
@@ -226,32 +304,24 @@ class EpisodeLog:
             self._rewards = _Rewards(source.schema)
         return self._rewards
 
-    def _end(
-        self,
-        arrays: Arrays,
-        at: tuple[Any, ...],
-        *,
-        totals: np.ndarray,
-        is_cut: np.ndarray,
-        slots: np.ndarray,
-        sources: Mapping[int, Fragment],
-    ) -> None:
-        """Log and count the trajectories whose last steps are `at` these places of the batch."""
-        if not len(totals):
+    def _end(self, ends: _Ends, sources: Mapping[int, Fragment]) -> None:
+        """Log and count these trajectories."""
+        if not len(ends.totals):
             return
         assert self._rewards is not None
+        in_order = [sources[slot] for slot in range(len(sources))]
         ended = _Ended(
             rewards=self._rewards,
-            totals=totals,
-            traj_ids=arrays[TRAJ_IDS][at],
-            worker_ids=arrays[WORKER_ID][at],
-            versions=arrays[VERSION][at],
-            ends=np.where(is_cut, _CUT, np.where(arrays[NEXT_TERMINATED][at][:, 0], _TERMINATED, _TRUNCATED)),
+            totals=ends.totals,
+            traj_ids=ends.traj_ids,
+            worker_ids=np.array([source.worker for source in in_order])[ends.slots],
+            versions=np.array([source.version for source in in_order])[ends.slots],
+            ends=ends.kinds,
             infos={slot: source.final_infos for slot, source in sources.items() if source.final_infos},
-            slots=slots,
+            slots=ends.slots,
         )
         self._keep(ended)
-        counted = totals if self._counts_cuts else totals[~is_cut]
+        counted = ends.totals if self._counts_cuts else ends.totals[ends.kinds != _CUT]
         self.episodes += len(counted)
         self.returns.extend(self._rewards.as_numbers(counted[-_IN_STATISTICS:]).tolist())
         self.lengths.extend(counted[-_IN_STATISTICS:, 0].astype(int).tolist())

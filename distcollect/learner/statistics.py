@@ -1,9 +1,10 @@
-"""The figures behind `stats()`."""
+"""The figures behind `stats()`, and the one warning about NaN in delivered frames."""
 
 from __future__ import annotations
 
 import collections
 import time
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Statistics:
         self._waiting_since: float | None = None
         self._elapsed = self._waited = 0.0
         self._lag = 0
+        self._has_warned_of_nan = False
         self._frames: collections.Counter[int] = collections.Counter()  # by node
         self._busy_seconds: dict[int, tuple[float, float, float]] = {}  # by node
 
@@ -47,6 +49,9 @@ class Statistics:
             self._frames[node] += fragment.layout.rows * fragment.layout.steps
             (env, policy, packing), more = self._busy_seconds.get(node, _NOT_BUSY), fragment.busy_seconds
             self._busy_seconds[node] = env + more[0], policy + more[1], packing + more[2]
+            if fragment.nan_warning and not self._has_warned_of_nan:
+                self._has_warned_of_nan = True
+                warnings.warn(fragment.nan_warning, RuntimeWarning, stacklevel=1)
             if fragment.version != WARM_UP:
                 lag = max(lag, version - fragment.version)
         self._lag = lag

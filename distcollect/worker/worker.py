@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,17 +16,20 @@ from distcollect.data.fragment import WARM_UP, Fragment, pack
 from distcollect.data.group import Group
 from distcollect.data.options import RolloutOptions
 from distcollect.data.recording import Recording
+from distcollect.data.running_statistics import LOAD_STATISTICS
 from distcollect.data.schema import Schema
 from distcollect.data.weights import Snapshot
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.errors import FAILURES, env_raised, raised_by_env
+from distcollect.envs.errors import FAILURES, SpecsChanged, env_raised, raised_by_env
 from distcollect.util.devices import dump_result
 from distcollect.util.generators import OwnGenerators
 from distcollect.util.hardware import require_device
 from distcollect.util.seeding import PrivateGenerators, seed_globals, spawn_seeds
 from distcollect.worker.actor import Actor
+from distcollect.worker.env_statistics import WrapperStatistics
 from distcollect.worker.groups import GroupRollout
 from distcollect.worker.loop import Rollout
+from distcollect.worker.nans import describe_nan
 from distcollect.worker.uneven import UnevenRollout
 from distcollect.worker.weights import PolicyFactory, PolicyWeights
 
@@ -84,12 +86,8 @@ class Worker:
         self.batch_size = tuple(self._env.batch_size)
         #: Whether one env of the batch can be reset while the others go on.
         self.partial_resets = self._env.partial_resets
-        if wrapper := self._env.normalising_wrapper:
-            warnings.warn(
-                f"the env has {wrapper}, so each env has statistics of its own, which start afresh after a "
-                "replacement or a resume. For one lasting set, use distcollect's RunningNorm and RewardScaler instead",
-                stacklevel=1,
-            )
+        self._statistics = WrapperStatistics(self._env, is_evaluation=options.is_evaluation)
+        self._has_found_nan = False
         self._exclusion = Exclusion(options.exclude_keys)
         self._rollout: Rollout | None = None
         self._group_rollout: GroupRollout | None = None
@@ -128,6 +126,8 @@ class Worker:
         rollout, recorded = self._rollout or self._group_rollout, time.perf_counter()
         assert rollout is not None
         policy_seconds, rollout.policy_seconds = rollout.policy_seconds, 0.0
+        nan_warning = None if self._has_found_nan else describe_nan(recording, worker=self._id, group=group)
+        self._has_found_nan |= nan_warning is not None
         recording = self._exclusion.apply(recording, task_keys=rollout.actor.task_inputs.keys())
         layout, data = pack(recording, self._compression, self._allocate)
         has_same_schema = recording.schema is self._previous_schema or recording.schema == self._previous_schema
@@ -144,6 +144,9 @@ class Worker:
             schema=None if has_same_schema else recording.schema,
             layout=layout,
             data=data,
+            played=recording.played,
+            env_statistics=self._statistics.pickled(),
+            nan_warning=nan_warning,
         )
         self._previous_serial, self._previous_schema = serial, recording.schema
         return fragment
@@ -165,8 +168,12 @@ class Worker:
         if disturbed or self._reset_by_call or seeds is not None:
             self._rollout.reset_all()
         self._reset_by_call = False
-        with self._generators:
-            return self._rollout.collect(random=random)
+        try:
+            with self._generators:
+                return self._rollout.collect(random=random)
+        except SpecsChanged:
+            self._rollout = None
+        return self._record_frames(random=random, seeds=None)
 
     def _record_group(self, group: Group, *, random: bool, seeds: Sequence[int]) -> Recording:
         """The result depends on the group, its seeds and the version, and not on what this worker did before."""
@@ -176,7 +183,12 @@ class Worker:
         policy_seed, env_seed = seeds
         seed_globals(policy_seed, self._device)
         self._env.set_seed(env_seed)
-        self._group_rollout.begin(group)
+        try:
+            self._group_rollout.begin(group)
+        except SpecsChanged:
+            self._group_rollout = GroupRollout(env=self._env, actor=self._make_actor(), options=self._options)
+            self._group_rollout.begin(group)
+            is_first = True
         if is_first:
             with PrivateGenerators(self._device), OwnGenerators(self._policy.policy, seed=policy_seed):
                 self._group_rollout.warm_up()
@@ -193,6 +205,9 @@ class Worker:
     def call(self, pickled: bytes) -> bytes:
         """Call a method of each env, given as a pickled `(name, args, kwargs)`, and pickle the list of results."""
         name, args, kwargs = pickle.loads(pickled)
+        if name == LOAD_STATISTICS:
+            self._statistics.load(*args)
+            return dump_result([])
         self._reset_by_call |= name in ("reset", "step", "rollout")
         return dump_result(self._env.call(name, *args, **kwargs))
 

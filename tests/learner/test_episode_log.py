@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import distcollect as dc
 from tests.episode_fakes import Dice, episodes_of
 from tests.fakes import Count
-from tests.helpers import collector, episode_collector, rows, sampled, until
+from tests.helpers import collector, episode_collector, rows, sampled, until, values
 from tests.oracle import SeedSpy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -140,9 +140,8 @@ def test_the_log_of_a_real_env_is_that_of_a_plain_loop(name):
     [
         lambda: dc.MultiThreadedEnv(3, "CartPole-v1"),
         lambda: dc.JumanjiEnv("Knapsack-v1", batch_size=[3]),
-        lambda: gymnasium.make_vec("CartPole-v1", 3, vectorization_mode="vector_entry_point"),
     ],
-    ids=["envpool", "jumanji", "native-vector"],
+    ids=["envpool", "jumanji"],
 )
 def test_the_log_of_a_library_that_steps_many_envs_adds_up_its_frames(make):
     with collector("in-process", make, frames=60, seed=0) as running:
@@ -257,15 +256,80 @@ def test_cuts_of_reset_at_each_iter_are_marked_and_counted():
     assert [(each["end"], each["info"]["count"]) for each in log] == [("terminated", 4), ("cut", 2)] * 2
 
 
-def test_cuts_of_uneven_rows_are_marked_and_not_counted():
-    with collector("in-process", UNEVEN["wrapped-NEXT_STEP"], frames=20, batches=20) as running:
-        batches, log, stats = list(running), running.pop_episodes(), running.stats()
-    assert_adds_up(log, batches)
-    cut = [each for each in log if each["end"] == "cut"]
-    assert cut and all(each["length"] < each["info"]["inner"]["length"] for each in cut)
-    whole = [each for each in log if each["end"] != "cut"]
-    assert stats["episode_lengths"] == [each["info"]["inner"]["length"] for each in whole][-100:]
-    assert stats["episodes"] == len(whole)
+class Witness(VectorWrapper):
+    """Keeps the return and length of each episode that its envs play, and of those that are running."""
+
+    def reset(self, **keywords):
+        self.played, self.running = [], np.zeros((self.num_envs, 2))
+        self.ended = np.zeros(self.num_envs, bool)
+        return super().reset(**keywords)
+
+    def step(self, actions):
+        _, reward, terminated, truncated, _ = result = super().step(actions)
+        self.running[~self.ended] += np.stack([reward, np.ones(self.num_envs)], 1)[~self.ended]
+        self.ended = terminated | truncated
+        self.played += map(tuple, self.running[self.ended].tolist())
+        self.running[self.ended] = 0
+        return result
+
+
+def totals(episodes):
+    return [(each["return"], each["length"]) for each in episodes]
+
+
+@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+def test_the_log_of_uneven_rows_has_the_episodes_that_the_env_played(kind):
+    with collector(kind, lambda: Witness(gymnasium.make_vec("CartPole-v1", 8)), frames=8 * 32, seed=0) as running:
+        for _ in range(10):
+            next(running)
+        log, stats, played = running.pop_episodes(), running.stats(), running.call_env("played")
+    for worker, its_episodes in enumerate(played):
+        assert totals(each for each in log if each["worker_id"] == worker) == its_episodes
+    assert stats["episodes"] == len(log) > 100 and {each["end"] for each in log} == {"terminated"}
+    assert stats["episode_lengths"] == [each["length"] for each in log][-100:]
+
+
+def test_an_episode_of_uneven_rows_has_its_last_info_and_the_id_of_its_last_delivered_step():
+    makers = [functools.partial(Dice, (1,)), *MAKERS]
+    with collector("in-process", lambda: VectorWrapper(SyncVectorEnv(makers)), frames=30, batches=20) as running:
+        batches, log = list(running), running.pop_episodes()
+    lengths = {}
+    for batch in batches:
+        lengths.update(zip(values(batch, "collector", "traj_ids"), batch["observation"][..., 0].flatten(), strict=True))
+    assert [each["length"] for each in log] == [each["info"]["count"] for each in log]
+    assert [each["end"] for each in log] == ["terminated" if each["length"] % 2 else "truncated" for each in log]
+    seen = [each for each in log if each["traj_id"] != -1]
+    assert [each["length"] for each in seen] == [lengths[each["traj_id"]] for each in seen]
+    assert len({each["traj_id"] for each in seen}) == len(seen) < len(log)
+
+
+@pytest.mark.parametrize("end", ["reset_at_each_iter", "call_env", "lost"])
+def test_the_running_episodes_of_uneven_rows_are_logged_once_when_they_are_broken_off(end):
+    kind, cuts = "dist-sync" if end == "lost" else "in-process", end == "reset_at_each_iter"
+    makers = [functools.partial(Count, length) for length in (1, 5, 50)]
+    with collector(kind, [lambda: VectorWrapper(SyncVectorEnv(makers))], frames=12, reset_at_each_iter=cuts) as running:
+        next(running)  # 7 calls of `step`: the second env has just been reset after 5 steps, and taken one more
+        if end == "call_env":
+            running.call_env("reset")
+            next(running)
+        elif end == "lost":
+            os.kill(running.stats()["nodes"][0]["pid"], signal.SIGKILL)
+            until(lambda: running.stats()["restarts"])
+            next(running)
+        parts = [each for each in running.pop_episodes() if each["end"] != "terminated"]
+    name = "lost" if end == "lost" else "cut"
+    assert [(each["end"], each["length"], each["info"]["count"]) for each in parts] == [(name, 1, 2), (name, 7, 8)]
+
+
+def test_uneven_rows_may_share_a_batch_with_others():
+    makers = [functools.partial(Count, length) for length in (1, 7)]
+    factories = [lambda: VectorWrapper(SyncVectorEnv(makers)), dc.SerialEnv(2, makers)]
+    with collector("dist-sync", factories, frames=8) as running:
+        for _ in range(4):
+            next(running)
+        log = running.pop_episodes()
+    counts = collections.Counter((each["worker_id"], each["length"], each["info"]["count"]) for each in log)
+    assert counts == {(0, 1, 2): 16, (0, 7, 8): 4, (1, 1, 2): 16, (1, 7, 8): 2}
 
 
 def test_a_reset_through_call_env_is_a_cut():
