@@ -78,7 +78,7 @@ def test_an_episode_is_terminated_only_if_all_its_last_agents_are(truncates, fla
     assert [td["next", "terminated"].item(), td["next", "truncated"].item()] == flags
 
 
-def test_what_an_env_says_of_agents_that_are_gone_is_ignored():
+def test_an_agent_that_is_gone_gets_what_the_env_pays_it_but_no_observation():
     class Haunted(Lives):
         def step(self, actions):
             _, _, terminations, truncations, infos = super().step(actions)
@@ -86,10 +86,8 @@ def test_what_an_env_says_of_agents_that_are_gone_is_ignored():
             rewards = collections.defaultdict(float, dict.fromkeys(everyone, 1.0))
             return dict.fromkeys(everyone, self.observe()), rewards, terminations, truncations, infos
 
-    with pytest.warns(UserWarning, match=r"paid 1.0 to 'a_0' after it had left") as caught:
-        td = run(Haunted({"a_0": (0, 1), "a_1": (0, 3)}), 3)
-    assert len(caught) == 1
-    assert table(td, "next", "a", "reward") == [[1, 1], [0, 1], [0, 1]]
+    td = run(Haunted({"a_0": (0, 1), "a_1": (0, 3)}), 3)
+    assert table(td, "next", "a", "reward") == [[1, 1]] * 3
     assert table(td, "next", "a", "observation") == [[1, 1], [0, 2], [0, 3]]
 
 

@@ -165,7 +165,9 @@ class Group:
         key = ("next", self.name, "reward")
         rewards = tape.outcomes[key][row, t]
         for index, agent in enumerate(self.agents):
-            reward = 0 if agent in gone else now.rewards.get(agent, 0)
+            reward = now.rewards.get(agent, 0)
+            if reward is None and agent in gone:
+                reward = 0
             rewards[index] = reward if isinstance(reward, float | int) else conform(key, reward, (1,), _FLOAT32)
 
     def put_flags(self, tape: Tape, row: int, t: int, ends: Mapping[Agent, tuple[bool, bool]]) -> None:

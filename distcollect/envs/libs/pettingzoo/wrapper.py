@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -93,7 +92,6 @@ class PettingZooWrapper(LibraryEnv):
         self._left: dict[Agent, tuple[bool, bool]] = {}
         #: The info with which each of them left.
         self._last_infos: dict[Agent, Info] = {}
-        self._has_warned = False
 
     def _describe_state(self) -> dict[Key, spaces.Path]:
         """Add the global state to `observation_spec`."""
@@ -154,8 +152,8 @@ class PettingZooWrapper(LibraryEnv):
         now = self._now = self._driver.step(action_of)
         gone = {agent: flags for agent, flags in self._left.items() if agent not in now.alive}
         self._put_observations(tape, row_offset, t + 1, gone=gone)
-        if gone or not now.rewards.keys() <= self._places.keys():
-            self._check_unrecorded_rewards(gone)
+        if not now.rewards.keys() <= self._places.keys():
+            self._check_unrecorded_rewards()
         for group in self._groups:
             group.put_rewards(tape, row_offset, t, now, gone)
         leaving = {agent: _how_it_ended(now, agent) for agent in was_alive if agent not in now.alive}
@@ -173,17 +171,10 @@ class PettingZooWrapper(LibraryEnv):
         tape.truncated[row_offset, t] = any(truncated for _, truncated in leaving.values())
         return (row_offset,)
 
-    def _check_unrecorded_rewards(self, gone: Mapping[Agent, Any]) -> None:
+    def _check_unrecorded_rewards(self) -> None:
         for agent, reward in self._now.rewards.items():
             if agent not in self._places and np.any(reward):
                 raise ValueError(f"the env paid {agent!r}, which is not among its possible_agents {list(self._places)}")
-            if agent in gone and not self._has_warned and np.any(reward):
-                self._has_warned = True
-                warnings.warn(
-                    f"the env paid {reward} to {agent!r} after it had left, and batches record 0 for that: "
-                    "to give an agent a later reward, keep it in `agents` until then",
-                    stacklevel=1,
-                )
 
     def _put_observations(self, tape: Tape, row: int, t: int, *, gone: Mapping[Agent, Any]) -> None:
         for agent in self._now.alive:
