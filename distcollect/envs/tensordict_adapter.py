@@ -121,7 +121,11 @@ class TensorDictAdapter(ArrayEnv):
             if key not in self.schema.fields and key not in self._not_observations and outcome_role(key) is None:
                 group = functools.reduce(lambda group, name: group.setdefault(name, {}), key[:-1], info)
                 group[key[-1]] = values[:, 0] if values.shape[1:] == (1,) else values
-        return plain_infos(info, [row - row_offset for row in rows])
+        own_rows = [row - row_offset for row in rows]
+        infos = plain_infos(info, own_rows)
+        if isinstance(self.env, ArrayEnv):  # a subclass of one of ours, whose envs have infos of their own
+            return [inner | own for inner, own in zip(self.env.last_infos(own_rows, 0), infos, strict=True)]
+        return infos
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int, **keywords: Any) -> None:
         chosen = np.array(rows) - row_offset

@@ -86,3 +86,9 @@ def test_calls_reach_the_envs_inside_a_subclass():
     with collector("in-process", ScaledSerial(2, Count), frames=8) as running:
         assert running.configure_env("set_length", 2) == [3, 3]
         assert values(next(running), "observation") == [1, 2] * 4
+
+
+def test_the_log_has_the_info_of_the_envs_inside_a_subclass():
+    with collector("in-process", ScaledSerial(2, Count), frames=6) as running:
+        next(running)
+        assert [each["info"] for each in running.pop_episodes()] == [{"count": 4, "note": "n4"}] * 2

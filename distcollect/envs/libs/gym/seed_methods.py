@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from distcollect.util.seeding import PrivateGenerators
 
 def call_seed_methods(env: Any, seed: int) -> None:
     """Call that of each layer that has one, the outermost last. Do this just before `reset(seed=seed)`."""
-    for layer in reversed(layers(env)):
+    core = getattr(env, "unwrapped", env)  # what it holds in turn is its own to seed
+    for layer in [core, *reversed(list(itertools.takewhile(lambda layer: layer is not core, layers(env))))]:
         if not callable(method := own_attribute(layer, "seed")):
             continue
         try:
