@@ -111,6 +111,7 @@ class Engine:
         )
 
     def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
+        self.calls.statistics.add_nodes(specs)
         self.pool.add(specs)
         with self._lock:
             self.dispatcher.add_nodes(len(specs))

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from distcollect.learner.env_statistics import EnvStatistics
 from distcollect.learner.topology import Topology
 from distcollect.transport.messages import Call, Reply
 from distcollect.util.errors import WorkerError
@@ -25,6 +26,9 @@ class EnvCalls:
         self._topology = topology
         self._numbers = itertools.count()
         #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
+        #: A new worker loads them after its configuration.
+        self.statistics = EnvStatistics(topology)
+        #: By name, the latest call of `configure_env` that succeeded, oldest first. It is replaced, never edited.
         self.configuration: Mapping[str, bytes] = {}
         #: The number of the user's latest call, and its pickle if workers that join meanwhile need it too.
         self._number = -1
@@ -65,6 +69,7 @@ class EnvCalls:
         return calls
 
     def _repeat(self, worker: int, calls: Mapping[str, bytes]) -> list[Call]:
+        calls = {**calls, **self.statistics.calls_for(worker)}
         numbers = {name: next(self._numbers) for name in calls}
         self._repeats |= {number: (worker, name) for name, number in numbers.items()}
         return [Call(worker=worker, number=numbers[name], pickled=pickled) for name, pickled in calls.items()]

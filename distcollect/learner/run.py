@@ -158,6 +158,7 @@ class Run:
             self._finish_episodes(buffer) if isinstance(buffer, GroupBuffer) else self._finish_frames(buffer)
         )
         self._log_lost_episodes()
+        self.engine.calls.statistics.deliver(buffer.sources.values())
         self._statistics.count_batch(version=weights.version, fragments=buffer.sources.values())
         schema = buffer.sources[0].schema
         assert schema is not None
@@ -262,6 +263,7 @@ class Run:
             "entropy": str(self.seed),
             "generation": dispatcher.generation,
             "env_configuration": checkpoint.store_calls(self.engine.calls.configuration),
+            "env_statistics": self.engine.calls.statistics.state(),
             **vars(progress),
             **self.versions.state(progress.batches),
         }
@@ -275,6 +277,7 @@ class Run:
                 f"do not lead to total_frames={total}: change one of the two"
             )
         self.versions.load(state)
+        self.engine.calls.statistics.load(state["env_statistics"])
         self.progress = Progress(**{name: state[name] for name in vars(self.progress)})
         self._trajectories.next_id, self._log.episodes = state["next_traj_id"], state["episodes"]
         self.seed = int(state["entropy"])
