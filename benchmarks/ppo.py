@@ -21,6 +21,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import distcollect as dc
+from distcollect.launch.mailbox import write_atomically
 
 #: CleanRL's mean and standard deviation over three seeds, each scored by its last 100 training episodes.
 PUBLISHED = {"Hopper-v4": (2382.86, 271.74), "HalfCheetah-v4": (1442.64, 46.03)}
@@ -280,7 +281,7 @@ def main():
         for seed in args.seeds:
             path = args.out / f"{name}-{seed}-{args.frames}.json"
             if not path.exists() and not args.saved_only:
-                path.write_text(json.dumps(train(name, seed, args.frames)))
+                write_atomically(path, json.dumps(train(name, seed, args.frames)).encode())
             if path.exists():
                 results.setdefault(name, {})[seed] = json.loads(path.read_text())
         if name in results:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks.measure import ratios, settle, spread
 from benchmarks.subjects import subjects
 from benchmarks.workloads import WORKLOADS
+from distcollect.launch.mailbox import write_atomically
 from distcollect.util import forkserver
 
 COLUMNS = {
@@ -87,7 +88,7 @@ def main():
     with contextlib.closing(forkserver.Lease()):
         for key in args.workloads:
             results[WORKLOADS[key].name] = measure(WORKLOADS[key], args)
-            (args.out / "throughput.md").write_text(table(results))
+            write_atomically(args.out / "throughput.md", table(results).encode())
             chart(results, args.out / "throughput.png")
     print(table(results), f"\nWritten to {args.out}.")
 

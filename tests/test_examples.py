@@ -2,6 +2,7 @@ import ast
 import functools
 import os
 import re
+import resource
 import runpy
 import subprocess
 import sys
@@ -69,6 +70,19 @@ def test_job_parameters_reach_sbatch(script, tmp_path, monkeypatch, request):
         runpy.run_path(str(path), run_name="__main__")
     [submitted] = {call[-1] for call in slurm.calls("sbatch")}
     assert {"#SBATCH --qos=two", "#SBATCH --time=7"} <= set(Path(submitted).read_text().splitlines())
+
+
+def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one():
+    save, path = runpy.run_path(str(ROOT / "examples/train_ppo.py"))["save"], Path("checkpoint.pt")
+    save(path, {"weight": torch.ones(3)})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises((OSError, RuntimeError)):  # torch may replace the system's error with its own
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+            save(path, {"weight": torch.zeros(100_000)})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert torch.load(path)["weight"].tolist() == [1, 1, 1]
 
 
 def reported(name, output):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import signal
 import sys
@@ -36,7 +37,8 @@ class RequeueOnSignal:
         finally:
             shutdown()
         log.warning("saved the run after %s; it ends here, to be requeued if it is a SLURM job", self._signal.name)
-        sys.stdout.flush()  # SLURM ends a job as soon as it is requeued
+        with contextlib.suppress(OSError):  # a full log must not keep the job from being requeued
+            sys.stdout.flush()  # SLURM ends a job as soon as it is requeued
         try:
             slurm.requeue_own_job()
         except LaunchError as error:  # as for an interactive job

@@ -226,7 +226,8 @@ class _Output:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a read may end inside a character
 
     def show_new(self) -> None:
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+        # There may be no log yet, and a full disk behind stdout must not end the jobs.
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
             file.seek(self._bytes_shown)
             print(self._decoder.decode(file.read()), end="", flush=True)
             self._bytes_shown = file.tell()

@@ -5,6 +5,7 @@ The two talk through files in a private folder, as a firewall may lie between th
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import socket
@@ -44,8 +45,12 @@ class _Reply:
 
 def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_suffix(".partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
 
 
 class MailboxLauncher(Launcher):
@@ -56,6 +61,7 @@ class MailboxLauncher(Launcher):
     def __init__(self, mailbox: Path, run_dir: Path, settings: Mapping[str, Any], *, at_start: Surroundings) -> None:
         self._mailbox, self._run_dir = mailbox, run_dir
         self._is_closed = False
+        self._to_stop: list[Job] = []
         self._call("open", settings=settings, before=at_start, after=Surroundings.capture())
 
     def _call(self, method: str, **arguments: Any) -> Any:
@@ -86,15 +92,27 @@ class MailboxLauncher(Launcher):
         return self._call("start", credentials=None, nodes=list(nodes), incarnation=incarnation, avoid=list(avoid))
 
     def poll(self, jobs: Sequence[Job]) -> dict[str, Status]:
-        return self._call("poll", jobs=list(jobs))
+        try:
+            self._stop_jobs()
+            return self._call("poll", jobs=list(jobs))
+        except OSError:  # the folder is full, which must not end a run whose nodes are fine
+            return {}
 
     def stop(self, job: Job) -> None:
-        self._call("stop", job=job)
+        self._to_stop.append(job)
+        with contextlib.suppress(OSError):  # `poll` tries again
+            self._stop_jobs()
+
+    def _stop_jobs(self) -> None:
+        while self._to_stop:
+            self._call("stop", job=self._to_stop[0])
+            del self._to_stop[0]
 
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._call("close")
+            with contextlib.suppress(OSError):  # the login host cancels them when this job ends
+                self._call("close")
 
 
 class MailboxServer:
@@ -108,6 +126,7 @@ class MailboxServer:
     def __init__(self, mailbox: Path, *, cluster: str | None = None) -> None:
         self._mailbox, self._cluster = mailbox, cluster
         self._launchers: dict[Path, SubmititLauncher] = {}
+        self._unsent: dict[Path, bytes] = {}
 
     def answer(self, names: Iterable[str]) -> bool:
         """Answer the requests among these files of the mailbox. Returns whether there were any."""
@@ -122,7 +141,11 @@ class MailboxServer:
                 reply = _Reply(result=self._perform(request))
             except (LaunchError, OSError, ValueError) as error:
                 reply = _Reply(error=error)
-            write_atomically(path.with_suffix(_REPLY), pickle.dumps(reply))
+            self._unsent[path.with_suffix(_REPLY)] = pickle.dumps(reply)
+        for path, pickled in list(self._unsent.items()):
+            with contextlib.suppress(OSError):  # the folder is full, and the job waits
+                write_atomically(path, pickled)
+                del self._unsent[path]
         return bool(paths)
 
     def _perform(self, request: _Request) -> Any:
