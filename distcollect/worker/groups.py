@@ -19,6 +19,7 @@ from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.tape import Tape
 from distcollect.worker.actor import Actor
 from distcollect.worker.episodes import StepCounter
+from distcollect.worker.group_memory import GroupMemory
 from distcollect.worker.loop import Rollout, Steps
 
 #: The length of the tape. Random actions are drawn for a whole tape, so seeded runs depend on it.
@@ -80,6 +81,7 @@ class GroupRollout(Rollout):
     def collect(self, *, random: bool) -> Recording:
         """The group that has begun, as one row: its episodes end to end, in the order of their tasks."""
         observations, columns, rows = [], [], []
+        memory = GroupMemory(max_frames_per_traj=self._options.max_frames_per_traj)
         while self._running:
             self._fill_tape(random=random)
             taken = self._taken
@@ -89,6 +91,8 @@ class GroupRollout(Rollout):
             rows.append(is_recorded.nonzero()[0])
             self._recorded_until -= taken
             self._episode_start -= taken
+            if self._running:
+                memory.add(observations[-1], columns[-1], steps=len(rows) * _CHUNK)
             if len(rows) == _LONG_EPISODE // _CHUNK + 1 and self._options.max_frames_per_traj is None:
                 warnings.warn(
                     f"an episode has run for {_LONG_EPISODE:,} steps, and its batch waits for its end. "
