@@ -26,6 +26,8 @@ class LocalLauncher(Launcher):
         self._lease = forkserver.Lease()  # so that a replacement does not wait for imports
         self._numbers = itertools.count()
         self._processes: dict[str, forkserver.Process] = {}
+        #: How many more seconds a process gets to end by itself, before it is killed.
+        self.patience = 0.0
 
     def addresses(self) -> list[str]:
         return [self.listen_on]
@@ -54,12 +56,12 @@ class LocalLauncher(Launcher):
 
     def stop(self, job: Job) -> str | None:
         process = self._processes.pop(job.id)
-        ending = process.wait(0.2)
+        ending = process.wait(0.2) or process.wait(self.patience)
         process.kill()
         return ending
 
     def close(self) -> None:
-        forkserver.stop_all(list(self._processes.values()), grace=0.5)  # they have had their time to close
+        forkserver.stop_all(list(self._processes.values()), grace=0.5 + self.patience)
         self._processes.clear()
         self._lease.close()
 

@@ -15,6 +15,7 @@ from distcollect.data.exclusion import hides_both_copies
 from distcollect.data.fragment import Fragment
 from distcollect.learner.assembly import BatchBuffer, Schemas
 from distcollect.learner.built_policies import BuiltPolicies
+from distcollect.learner.busy_workers import BusyWorkers
 from distcollect.learner.dispatcher import Dispatcher
 from distcollect.learner.duplicates import Duplicates
 from distcollect.learner.env_calls import EnvCalls
@@ -26,9 +27,11 @@ from distcollect.learner.pool import WorkerPool
 from distcollect.learner.topology import Topology
 from distcollect.transport.messages import (
     Bundle,
+    Busy,
     Event,
     Failed,
     Joined,
+    LearnedLimits,
     Lost,
     NodeSpec,
     Notice,
@@ -95,7 +98,7 @@ class Engine:
         #: By lost worker: the serial of the first credit that was given after its loss.
         self._lost_at: dict[int, int] = {}
         may_be_endless = spec.frames is None and spec.options.max_frames_per_traj is None
-        self._advice = ". If an episode may never end, set max_frames_per_traj" if may_be_endless else ""
+        self._busy = BusyWorkers(episodes_may_be_endless=may_be_endless)
         self._wait: _Wait | None = None
         self._error: Exception | None = None
         self.is_closed = False
@@ -131,7 +134,7 @@ class Engine:
                 self._error = self._error or error
                 self._changed.notify_all()
 
-    def _apply(self, event: Joined | Reply | Notice | Retiring | Lost | Failed) -> None:
+    def _apply(self, event: Joined | Reply | Notice | LearnedLimits | Busy | Retiring | Lost | Failed) -> None:
         match event:
             case Joined():
                 self.shapes.admit(event)
@@ -143,10 +146,13 @@ class Engine:
                 self.calls.receive(event)
             case Notice():
                 self.journal.record_notice(event)
+            case Busy():
+                self._busy.record(event)
             case Retiring():
                 self.dispatcher.retire(event.workers)
             case Lost():
-                self.journal.record_loss(event)
+                self.journal.record_loss(event, tasks=self.dispatcher.describe_groups(event.workers))
+                self._busy.lose(event.workers)
                 self.restarts[self._topology.node_of(event.workers[0])] += 1
                 self.calls.lose(event.workers)
                 self._lost_at |= dict.fromkeys(event.workers, self.dispatcher.scheduler.next_serial)
@@ -207,7 +213,7 @@ class Engine:
         """Which nodes the user is waiting for, and what they are doing."""
         with self._lock:
             busy = self.dispatcher.scheduler.busy()
-            return self.pool.describe(busy) + (self._advice if busy else "")
+            return self.pool.describe(busy) + self._busy.describe(self.dispatcher.describe_groups)
 
     def _wait_for(self, what: str, ready: Callable[[], T | None], deadline: float) -> T | None:
         """With the lock held, wait until `ready` gives something. Returns None if the deadline comes first."""
@@ -274,7 +280,7 @@ class Engine:
         with self._lock:
             self.raise_if_ended()
             for call in self.calls.begin(pickled, workers=self.dispatcher.scheduler.live, lasts=lasts):
-                self.pool.send(call)
+                self.pool.send(replace(call, name=name))
             self._wait_for("configure_env" if lasts else "call_env", lambda: not self.calls.awaited, math.inf)
             return self.calls.finish(name)
 

@@ -36,9 +36,11 @@ class Journal:
         log.log(logging.WARNING if notice.is_warning else logging.INFO, "%s", notice.text)
         self.latest.append(Entry(time=time.time(), kind="warning" if notice.is_warning else "info", text=notice.text))
 
-    def record_loss(self, lost: Lost) -> None:
+    def record_loss(self, lost: Lost, *, tasks: str = "") -> None:
+        """`tasks` are those that the lost workers were running."""
+        text = f"{lost.reason}, while it ran {tasks}" if tasks else lost.reason
         if lost.handed_over:
-            log.info("%s", lost.reason)
+            log.info("%s", text)
         else:
-            log.warning("%s; replacing it%s", lost.reason, f"\n{lost.traceback.rstrip()}" if lost.traceback else "")
-        self.latest.append(Entry(time=time.time(), kind="handover" if lost.handed_over else "loss", text=lost.reason))
+            log.warning("%s; replacing it%s", text, f"\n{lost.traceback.rstrip()}" if lost.traceback else "")
+        self.latest.append(Entry(time=time.time(), kind="handover" if lost.handed_over else "loss", text=text))

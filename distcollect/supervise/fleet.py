@@ -19,7 +19,8 @@ from distcollect.launch.base import Job, Launcher, State
 from distcollect.launch.watcher import JobWatcher
 from distcollect.supervise import report
 from distcollect.supervise import vocabulary as v
-from distcollect.supervise.closing import close_envs
+from distcollect.supervise.call_limits import CallLimits
+from distcollect.supervise.closing import Departures, close_envs
 from distcollect.supervise.diagnosis import diagnose
 from distcollect.supervise.peer import Peer
 from distcollect.supervise.supervisor import Supervisor
@@ -28,6 +29,7 @@ from distcollect.transport.listener import Credentials, Listener
 from distcollect.transport.messages import (
     PROTOCOL,
     Bundle,
+    Busy,
     Call,
     Collect,
     Command,
@@ -35,6 +37,7 @@ from distcollect.transport.messages import (
     Failed,
     Hello,
     HostLoss,
+    LearnedLimits,
     NodeSpec,
     Reply,
     SharedWeights,
@@ -99,6 +102,10 @@ class Fleet:
         # The launcher may wait for SLURM, so its work is left to the fleet's own thread.
         self._launcher_lock = threading.RLock()
         self._launcher_work: collections.deque[v.Submit | v.Cancel] = collections.deque()
+        self._departures = Departures(
+            emit=emit, launch=self._add_launcher_work, replacements_wait=not launcher.has_time_limits
+        )
+        self._call_limits = CallLimits()
         self._wake = threading.Event()
         self._is_closing = False
         self._thread = threading.Thread(target=self._run, name="distcollect-fleet", daemon=True)
@@ -126,10 +133,12 @@ class Fleet:
     def add(self, specs: Sequence[NodeSpec]) -> None:
         """Launch a member for each spec. If the launcher refuses, its error is raised and none is added."""
         first, total = len(self._specs), len(self._specs) + len(specs)
+        are_workers = self._name_of is name_worker
         reserve_descriptors(
             needed=_DESCRIPTORS_PER_NODE * (total - len(self._peers)),
             wanted=3 * _DESCRIPTORS_PER_NODE * total + 256,  # with successors, and some for the user's own files
-            purpose=f"{total} nodes",
+            purpose=f"{total} {'workers' if are_workers else 'nodes'}",
+            otherwise="use fewer workers there" if are_workers else "use fewer nodes with more workers each",
         )
         neighbours = self._launcher.neighbours(total)
         with self._launcher_lock:
@@ -176,8 +185,17 @@ class Fleet:
 
     def dismiss(self, worker: int) -> None:
         """Let this worker's retiring member go, since it owes no fragment any more."""
-        if (peer := self._routes.get(worker)) is not None:
-            peer.hang_up(v.DISMISSED)
+        for id, peer in list(self._peers.items()):
+            if peer is self._routes.get(worker):
+                self._let_go(id, peer, v.DISMISSED)
+
+    def share_limits(self, limits: LearnedLimits) -> bool:
+        """Pass on to every member the limits that have risen. Returns whether any has."""
+        with self._lock:
+            if has_risen := self._call_limits.merge(limits.seconds):
+                for peer in self._peers.values():
+                    peer.send_limits(LearnedLimits(seconds=self._call_limits.learned))
+            return has_risen
 
     def confirm(self, workers: Iterable[int]) -> None:
         """Note that these workers' fragments are in a complete batch."""
@@ -214,10 +232,12 @@ class Fleet:
             try:
                 for notice in close_envs(peers):
                     self._emit(notice)
+                self._departures.wait()
             finally:  # Ctrl-C ends only the wait
                 self._before_hanging_up()
                 for peer in peers:
                     peer.hang_up("the run ended")
+                self._departures.wait(hang_up=True)
                 for thread in (self._thread, *(peer.thread for peer in peers)):
                     thread.join()  # one that woke in gloo during the interpreter's exit would abort it
         self._weights = None
@@ -248,8 +268,7 @@ class Fleet:
     def _perform(self, action: v.Action, control: Control | None) -> None:
         match action:
             case v.Submit() | v.Cancel():
-                self._launcher_work.append(action)
-                self._wake.set()
+                self._departures.launch_when_clear(action)
             case v.Admit():
                 assert control is not None
                 self._start_peer(action.id, control)
@@ -257,11 +276,18 @@ class Fleet:
                 workers = self._specs[action.id.member].workers
                 self._routes.update({worker.id: self._peers[action.id] for worker in workers})
             case v.HangUp() if action.id in self._peers:
-                self._peers[action.id].hang_up("it was told to go")
+                self._let_go(action.id, self._peers[action.id], "it was told to go")
             case v.Report():
                 self._emit(action.event)
             case v.GiveUp():
                 self._emit(diagnose(action))
+
+    def _add_launcher_work(self, action: v.Submit | v.Cancel) -> None:
+        self._launcher_work.append(action)
+        self._wake.set()
+
+    def _let_go(self, id: v.LaunchId, peer: Peer, reason: str) -> None:
+        self._departures.begin(id, peer, name=self._supervisor.members[id.member].name, reason=reason)
 
     def _admit(self, control: Control, protocol: int, member: int, incarnation: int) -> None:
         id = v.LaunchId(member, incarnation)
@@ -295,10 +321,16 @@ class Fleet:
             self._emit(Failed(error=LaunchError, message=error.message, stage=error.stage, node=id.member))
         else:
             self._peers[id] = peer
+            if self._call_limits.learned:
+                peer.send_limits(LearnedLimits(seconds=self._call_limits.learned))
 
     def _on_message(self, id: v.LaunchId, message: Any) -> None:
-        if isinstance(message, Fragment | Bundle | Reply):  # these change nothing for the supervisor, and must be quick
+        if isinstance(message, Fragment | Bundle | Reply | Busy):  # nothing for the supervisor, and they must be quick
             self._emit(message)
+            return
+        if isinstance(message, LearnedLimits):
+            if self.share_limits(message):
+                self._emit(message)
             return
         self._handle(v.Heard(id=id, message=message))
         if isinstance(message, Hello) and message.python != PYTHON_VERSION:

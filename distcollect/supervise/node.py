@@ -22,6 +22,7 @@ from typing import NoReturn
 from distcollect.envs.errors import EnvProcessLost, EnvRaised
 from distcollect.launch.local import LocalLauncher
 from distcollect.supervise.bundler import Bundler
+from distcollect.supervise.call_watch import CallWatch
 from distcollect.supervise.diagnosis import unreachable_marker
 from distcollect.supervise.fleet import Fleet, name_worker
 from distcollect.supervise.supervisor import TIME_LIMIT_WARNING
@@ -41,6 +42,7 @@ from distcollect.transport.messages import (
     Failed,
     Heartbeat,
     Hello,
+    LearnedLimits,
     Leaving,
     LinkSpec,
     NodeSpec,
@@ -50,14 +52,15 @@ from distcollect.transport.messages import (
 )
 from distcollect.transport.shared_weights import SharedWeightsReceiver
 from distcollect.transport.weight_parts import WeightsReceiver
-from distcollect.util import forkserver
+from distcollect.util import descendants, forkserver, shutdown
 from distcollect.util.errors import LaunchError, WorkerError, headline
 from distcollect.util.hardware import PYTHON_VERSION, share_cpus
-from distcollect.util.resources import start_thread
-from distcollect.util.shutdown import flush_files
+from distcollect.util.job_memory import share_memory
+from distcollect.util.resources import reserve_descriptors, start_thread
 from distcollect.util.warning_relay import WarningRelay
 
-_GRACE_SECONDS = 1.5  # for envs to close, once the supervisor is gone
+_GRACE_SECONDS = 1.5  # for the main thread to begin closing, once the supervisor is gone
+_DESCRIPTORS_OF_A_LINK = 14  # RPC's, which takes the most
 _SIGNAL_CHECK_SECONDS = 0.5  # the longest that an idle main thread leaves a signal unhandled
 
 
@@ -101,10 +104,17 @@ def run(
 
 def _exit(code: int) -> NoReturn:
     # Not through the interpreter's exit, which would wait for threads that wait in torch or in an env.
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        descendants.kill_marked(descendants.mark_of(os.getpid()))  # the fork server may not outlive this process
     os._exit(code)
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # an env may have closed or replaced the stream
+        print(text, file=sys.stderr)
 
 
 class _Stop(BaseException):
@@ -117,9 +127,11 @@ class _Node:
     def __init__(self, control: Control, spec: NodeSpec) -> None:
         self._control, self._spec = control, spec
         self._is_its_own_worker = len(spec.workers) == 1 and not spec.isolate_workers
-        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._busy_since: float | None = None
-        self._was_warned = self._is_stopping = self._was_asked_to_close = False
+        self._inbox: queue.SimpleQueue[Command | LearnedLimits] = queue.SimpleQueue()
+        self._target: WorkerEndpoint | Fleet | None = None
+        self._launcher: LocalLauncher | None = None
+        self._watch = CallWatch(worker=spec.workers[0].id, limits=spec.limits)
+        self._was_warned = self._is_stopping = self._is_closing = self._was_asked_to_close = False
         self._supervisor_is_gone = threading.Event()
         self._pid = os.getpid()
         self._wake_heartbeats = threading.Event()
@@ -127,18 +139,14 @@ class _Node:
         self._warnings_lock = threading.Lock()
 
     def serve(self) -> NoReturn:
-        target: WorkerEndpoint | Fleet | None = None
         try:
             self._set_up()
             try:
-                target = self._start_workers()
+                self._target = self._start_workers()
                 while not self._is_stopping:  # user code may swallow `_Stop`, as compiled code does
-                    command = self._next_command()
-                    self._busy_since = time.monotonic()
-                    target.send(command)
-                    self._busy_since = None
-                    del command  # don't hold a push's memory while idle
+                    self._carry_out(self._next_command())
             except BaseException as error:  # an env may raise anything, such as asyncio.CancelledError
+                self._watch.abandon()
                 if not self._is_stopping:
                     self._report_and_wait(self._explain(error))
         except _Stop:
@@ -146,10 +154,22 @@ class _Node:
         finally:
             self._is_stopping = True
             with contextlib.suppress(BaseException):
-                self._close(target)
+                self._close()
             _exit(0)
 
-    def _next_command(self) -> Command:
+    def _carry_out(self, command: Command | LearnedLimits) -> None:
+        assert self._target is not None
+        if isinstance(command, LearnedLimits):
+            assert isinstance(self._target, Fleet)
+            self._target.share_limits(command)
+        elif isinstance(self._target, Fleet):
+            self._target.send(command)
+        else:
+            self._watch.begin(command)
+            self._target.send(command)
+            self._watch.finish(command)
+
+    def _next_command(self) -> Command | LearnedLimits:
         """Waits in short turns, since Python overlooks a signal that comes just before a wait until that wait ends."""
         while not self._was_asked_to_close:
             with contextlib.suppress(queue.Empty):
@@ -157,16 +177,19 @@ class _Node:
         self._is_stopping = True  # no signal did this, as when an env has its own handler
         raise _Stop
 
-    def _close(self, target: WorkerEndpoint | Fleet | None) -> None:
-        self._busy_since = None
+    def _close(self) -> None:
+        self._is_closing = True
+        self._watch.abandon()
         self._answer(Closing())
         try:
-            if target is not None:
-                target.close()
+            if self._target is not None:
+                self._target.close()
         except BaseException as error:
-            traceback.print_exc()
+            _log(traceback.format_exc())
             self._answer(Notice(text=f"close() raised {error!r}"))
-        flush_files()
+        shutdown.flush_files()
+        self._target = None
+        gc.collect()  # an env may finish its files only when it is destroyed
         if self._was_asked_to_close:
             self._pass_on_warnings()
             self._answer(Closed())
@@ -186,6 +209,7 @@ class _Node:
             is_supervisor=False,
         )
         try:
+            reserve_descriptors(needed=_DESCRIPTORS_OF_A_LINK, wanted=256, purpose="a node's connections")
             self._start_helper(self._watch_supervisors_host)
             self._channel = Channel(self._control, settings)
             self._bundler = Bundler(send=self._emit, allocate=self._channel.link.allocate)
@@ -204,13 +228,15 @@ class _Node:
     def _start_workers(self) -> WorkerEndpoint | Fleet:
         spec = self._spec
         share_cpus(spec.neighbours)
+        share_memory(spec.neighbours)
         if self._is_its_own_worker:
             self._warnings.start(also_show=spec.has_log)
             assert spec.context is not None
             pickle.loads(spec.context).apply()
             return WorkerEndpoint(spec, self._emit, self._channel.link.allocate)
+        self._launcher = LocalLauncher(None)
         fleet = Fleet(
-            launcher=LocalLauncher(None),
+            launcher=self._launcher,
             emit=self._bundler.emit,
             name_of=name_worker,
             max_restarts=None,
@@ -225,7 +251,9 @@ class _Node:
         """What to tell the supervisor about the exception that is being handled."""
         if isinstance(error, EnvProcessLost):
             return Leaving(reason=str(error), planned=self._was_warned)
-        print(trace := traceback.format_exc(), file=sys.stderr)
+        _log(trace := traceback.format_exc())
+        if isinstance(error, LaunchError) and not self._is_its_own_worker:  # it could not start its workers
+            return Failed(error=LaunchError, message=error.message, stage=error.stage)
         what = headline(error.__cause__ if isinstance(error, EnvRaised) and error.__cause__ else error)
         if isinstance(error, EnvRaised) and self._spec.limits.on_env_error == "restart":
             return Leaving(reason=f"its env raised {what}", traceback=trace)
@@ -235,12 +263,12 @@ class _Node:
         if isinstance(event, Failed) and self._was_warned:
             # The warning goes to every process of the job, and kills an env's own programs.
             event = Leaving(reason=TIME_LIMIT_WARNING, planned=True)
-        self._busy_since = None  # waiting for the learner is not being stuck
+        self._watch.pause()
         try:
             self._pass_on_warnings()
             self._channel.send(event)
         except (OSError, RuntimeError) as error:  # the link broke; no fault of the user's code
-            print(f"the link to the learner broke: {error}", file=sys.stderr)
+            _log(f"the link to the learner broke: {error}")
             self._control.hang_up()
 
     def _pass_on_warnings(self) -> None:
@@ -264,10 +292,12 @@ class _Node:
             loop()
         except Exception as error:
             if not isinstance(error, ConnectionError):
-                print(f"lost the learner: {error!r}", file=sys.stderr)
+                _log(f"lost the learner: {error!r}")
         self._supervisor_is_gone.set()
         self._stop_main_thread()
         time.sleep(_GRACE_SECONDS)
+        if self._is_closing:  # SLURM allows its KillWait after a preemption or a cancellation
+            time.sleep(shutdown.CLOSE_SECONDS)
         _exit(0)
 
     def _stop_main_thread(self) -> None:
@@ -286,6 +316,8 @@ class _Node:
             if isinstance(message, Close):
                 self._was_asked_to_close = True
                 self._stop_main_thread()
+            elif isinstance(message, LearnedLimits) and self._is_its_own_worker:
+                self._watch.hear(message)
             elif isinstance(message, Credits):
                 self._bundler.expect(message.each)
                 for credit in message.each:
@@ -294,22 +326,17 @@ class _Node:
                 self._inbox.put(message)
 
     def _send_heartbeats(self) -> None:
-        timeout = self._spec.limits.fragment_timeout
-        interval = min(1, self._spec.limits.heartbeat_timeout / 5, (timeout or 5) / 5)
         has_passed_on_warning = False
         while True:
-            busy_since = self._busy_since
             if self._was_warned and not has_passed_on_warning:
                 has_passed_on_warning = True
                 self._control.send(Retiring(workers=tuple(worker.id for worker in self._spec.workers)))
-            elif busy_since and timeout and time.monotonic() - busy_since > timeout:
-                frame = sys._current_frames()[threading.main_thread().ident or 0]
-                where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                self._control.send(Leaving(reason=f"it was stuck at {where} for fragment_timeout={timeout:g} s"))
-            else:
-                self._control.send(Heartbeat())
-                self._pass_on_warnings()  # a fragment may be a long time coming
-            self._wake_heartbeats.wait(interval)
+            self._control.send(Heartbeat())
+            self._pass_on_warnings()  # a fragment may be a long time coming
+            if self._is_its_own_worker and not self._is_closing:
+                for message in self._watch.look():
+                    self._control.send(message)
+            self._wake_heartbeats.wait(self._watch.interval)
             self._wake_heartbeats.clear()
             if self._was_asked_to_close and not self._is_stopping:  # the signal came just before a wait in an env
                 self._stop_main_thread()
@@ -332,6 +359,8 @@ class _Node:
             os._exit(1)
         if not self._was_asked_to_close:
             self._control.hang_up()
+            if self._launcher is not None:  # SLURM signals its workers too, and they then close by themselves
+                self._launcher.patience = shutdown.CLOSE_SECONDS
         if not self._is_stopping:
             self._is_stopping = True
             raise _Stop

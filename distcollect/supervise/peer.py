@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from distcollect.transport.messages import (
     Fragment,
     Heartbeat,
     Joined,
+    LearnedLimits,
     Leaving,
     NodeSpec,
     Notice,
@@ -44,14 +46,14 @@ class Peer:
         control: The node's connection, on which it has proved the secret.
         spec: What the node is to run.
         on_message: Gets each message from the node, in order, with its data.
-        on_end: Gets the reason why the connection ended. It runs last, once nothing more will go to `on_message`.
+        on_end: Gets the reason why the connection ended. It runs once, when nothing more will go to `on_message`.
     """
 
     def __init__(
         self, control: Control, spec: NodeSpec, *, on_message: Callable[[Any], None], on_end: Callable[[str], None]
     ) -> None:
         self._control, self._spec, self._on_message, self._on_end = control, spec, on_message, on_end
-        #: For the I/O thread: commands to send, messages to pass on, and None to stop.
+        #: For the I/O thread: commands to send, messages to pass on, functions to call, and None to stop.
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._version: int | None = None
         self._weights_sender = WeightsSender()
@@ -59,7 +61,7 @@ class Peer:
         self._lent: collections.deque[tuple[int, SharedWeights]] = collections.deque()
         self._reason: str | None = None
         self._data_bytes = self._commands_queued = self._commands_sent = 0
-        self._is_over = self._is_set_up = self._was_asked_to_close = False
+        self._is_over = self._has_ended = self._is_set_up = self._was_asked_to_close = False
         #: Whether any of its workers has built its env.
         self.has_joined = False
         #: What it says after `ask_to_close`, and then None when its connection ends.
@@ -86,6 +88,10 @@ class Peer:
     def send_call(self, call: Call) -> None:
         self._queue(call)
 
+    def send_limits(self, limits: LearnedLimits) -> None:
+        """For any thread."""
+        self._tasks.put(functools.partial(self._control.send, limits))
+
     def _send_small(self, command: Collect | Credits | Close) -> None:
         if self._commands_sent < self._commands_queued:
             self._queue(command)
@@ -102,6 +108,16 @@ class Peer:
         self._was_asked_to_close = True
         self._send_small(Close())
         return True
+
+    def let_go(self, reason: str) -> None:
+        """After `ask_to_close`: report the end at once, though the connection stays while the node closes its envs."""
+        self._reason = self._reason or reason
+        self._tasks.put(self._end)
+
+    def _end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._on_end(self._reason or _CLOSED)
 
     def _queue(self, command: Command | Credits | Close) -> None:
         self._commands_queued += 1
@@ -143,7 +159,7 @@ class Peer:
                 self._take_down(channel, io_thread if io_thread and io_thread.ident else None)
         finally:
             self._control.close()
-            self._on_end(self._reason or _CLOSED)
+            self._end()
 
     def _set_up(self) -> Channel:
         limits = self._spec.limits
@@ -185,6 +201,9 @@ class Peer:
             del task  # don't hold its memory while idle
 
     def _perform(self, channel: Channel, task: Any) -> None:
+        if callable(task):
+            task()
+            return
         if isinstance(task, Command | Credits | Close):
             for message in self._weights_sender.parts(task) if isinstance(task, Weights) else [task]:
                 channel.send(message)
@@ -193,7 +212,7 @@ class Peer:
         message = channel.unwrap(task)
         if self._lent and isinstance(message, Fragment) and message.serial == self._lent[0][0]:
             self._lent.popleft()
-        if not self._is_over:
+        if not self._is_over and not self._has_ended:
             self._data_bytes += task.size if isinstance(task, Parcel) else 0
             self._on_message(message)
 

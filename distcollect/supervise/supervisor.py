@@ -90,7 +90,7 @@ class Supervisor:
         member, incarnation = self.find(news.id)
         if member is None or incarnation is None:
             if isinstance(news, v.Submitted):  # it was given up while its job was being submitted
-                self._actions.append(v.Cancel(job=news.job))
+                self._actions.append(v.Cancel(id=news.id, job=news.job))
             elif isinstance(news, v.Connected):
                 self._notify(f"turned away an old copy of {member.name if member else 'a node'}")
             return
@@ -312,7 +312,7 @@ class Supervisor:
         if incarnation.is_connected:
             self._actions.append(v.HangUp(id=incarnation.id))
         if incarnation.job is not None:
-            self._actions.append(v.Cancel(job=incarnation.job))
+            self._actions.append(v.Cancel(id=incarnation.id, job=incarnation.job))
 
     def _on_disconnected(self, member: Member, incarnation: Incarnation, news: v.Disconnected) -> None:
         why = incarnation.leaving or Leaving(reason=news.reason)

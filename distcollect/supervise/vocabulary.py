@@ -76,7 +76,7 @@ DISMISSED = "it had delivered its last fragments"
 
 @dataclass(frozen=True, kw_only=True)
 class Disconnected:
-    """An admitted incarnation's connection is over, and nothing more will be heard from it."""
+    """An admitted incarnation's connection is over, or it has been let go, and nothing more will be heard from it."""
 
     id: LaunchId
     reason: str
@@ -115,8 +115,9 @@ class Submit:
 
 @dataclass(frozen=True, kw_only=True)
 class Cancel:
-    """End a job, and any copy of it that SLURM has requeued."""
+    """End a job, and any copy of it that SLURM has requeued. An incarnation that is closing its envs finishes first."""
 
+    id: LaunchId
     job: Job
 
 
@@ -136,7 +137,7 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class HangUp:
-    """End an incarnation's connection. Answer with `Disconnected`."""
+    """Stop listening to an incarnation, and have it close its envs. Answer with `Disconnected`, without a wait."""
 
     id: LaunchId
 

@@ -7,7 +7,7 @@ protocol. Messages are pickled onto the control connection; the `data` of a mess
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -236,6 +236,8 @@ class Call:
     worker: int
     number: int
     pickled: bytes
+    #: The method's name. Under `step_timeout="auto"` a call is compared with others of its name, if it has one.
+    name: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +258,26 @@ class Notice:
     is_warning: bool = True
     #: The Python warning that it tells of. The user hears of each once, however many workers give it.
     warned: Warned | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedLimits:
+    """Either way, when one has risen: how long each kind of call may last under `step_timeout="auto"`."""
+
+    seconds: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Busy:
+    """Why a worker's command takes long. It holds until the worker's next `Busy`."""
+
+    worker: int
+    #: The kind of the one call that it is in, and where that is.
+    long_call: str = ""
+    #: How long that call has lasted.
+    seconds: float = 0
+    #: Whether it makes one call after another.
+    goes_on: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,7 +351,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Close:
-    """Supervisor to node, in an orderly shutdown: drop what you are doing, and close your envs."""
+    """Supervisor to node, at any orderly end: drop what you are doing, and close your envs."""
 
 
 @dataclass(frozen=True)
@@ -344,4 +366,4 @@ class Closed:
 
 #: What goes down to workers, and what comes up from them.
 Command = Weights | SharedWeights | Collect | Call
-Event = Joined | Fragment | Bundle | Reply | Notice | Retiring | Lost | Failed
+Event = Joined | Fragment | Bundle | Reply | Notice | LearnedLimits | Busy | Retiring | Lost | Failed

@@ -2,7 +2,7 @@
 
 The server has run none of the user's code. Its children share it with their own children, and it
 ends with its last lease. Each child hangs on a lifeline, a socket held by the process that asked for
-it: when that closes, for whatever reason, the server kills the child's whole process group.
+it: when that closes, for whatever reason, the server kills the child and all that it has started.
 """
 
 from __future__ import annotations
@@ -24,7 +24,10 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from distcollect.util import descendants
+from distcollect.util.output import forgive_failed_output
 from distcollect.util.seeding import seed_globals
+from distcollect.util.shutdown import forget_exit_handlers
 from distcollect.util.surroundings import Surroundings
 
 # Before anything is imported: one BLAS thread for each process, and a CUDA check that leaves fork usable.
@@ -125,8 +128,8 @@ class Process:
         surroundings = surroundings or Surroundings.capture()
         environment, folder = _FORKABLE | surroundings.environment, surroundings.usable_folder()
         self._ending: str | None = None
-        #: Its process id, and the start time that tells it from a later process with the same id.
-        self._identity: tuple[int, str] | None = None
+        #: Its process id, and the mark that tells it from a later process with the same id.
+        self._identity: tuple[int, int] | None = None
         self._lifeline, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, tempfile.TemporaryFile() as job, contextlib.ExitStack() as stack:
             pickle.dump((environment, folder, sys.path, os.sched_getaffinity(0), target, args), job)
@@ -141,8 +144,8 @@ class Process:
             self._lifeline.settimeout(max(timeout, 0))
             try:
                 while (news := self._lifeline.recv(256).decode()).startswith(_STARTED):
-                    pid, start_time = news.removeprefix(_STARTED).split()
-                    self._identity = int(pid), start_time
+                    pid, mark = news.removeprefix(_STARTED).split()
+                    self._identity = int(pid), int(mark)
             except (BlockingIOError, TimeoutError):
                 return None
             self._ending = news or _ORPHANED
@@ -154,10 +157,11 @@ class Process:
             self._lifeline.shutdown(socket.SHUT_WR)
             self._ending = self.wait(1) or "killed"
             if self._ending in (_ORPHANED, "killed") and self._identity is not None:  # the server is dead or stopped
-                pid, start_time = self._identity
+                pid, mark = self._identity
                 with contextlib.suppress(OSError):
-                    if _start_time(pid) == start_time:
+                    if descendants.mark_of(pid) == mark:
                         _kill_group(pid)
+                descendants.kill_marked(mark)
             self._lifeline.close()
             self._lease.close()
 
@@ -175,14 +179,25 @@ def describe_exit(code: int) -> str:
 
 
 def become_template() -> None:
-    """Fork a server from this process, which has imported torch but started no thread and run no user code."""
+    """Fork a server from this process, which has imported torch but started no thread and run no user code.
+
+    This process is then prepared as a child of the server is, and what it starts ends with it too.
+    """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    owner = os.getpid()
+    owner, mark = os.getpid(), descendants.mark_of(os.getpid())
     if os.fork() == 0:
         ours.close()
-        _Server(theirs, owner).run()
+        os.setpgid(0, 0)  # so as to outlive a kill of the owner's group
+        _Server(theirs, owner, owners_mark=mark).run()
     theirs.close()
     _client.requests = ours
+    _prepare_for_user_code()
+
+
+def _prepare_for_user_code() -> None:
+    descendants.take_mark()
+    forget_exit_handlers()
+    forgive_failed_output()
 
 
 def _main(fd: str, owner: str) -> None:
@@ -190,12 +205,13 @@ def _main(fd: str, owner: str) -> None:
 
 
 class _Server:
-    def __init__(self, requests: socket.socket, owner: int) -> None:
-        self._owner = owner
+    def __init__(self, requests: socket.socket, owner: int, *, owners_mark: int | None = None) -> None:
+        self._owner, self._owners_mark = owner, owners_mark
         self._family, self._for_children = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests = requests
         self._wake, self._alarm = socket.socketpair()
         self._children: dict[int, socket.socket] = {}
+        self._marks: dict[int, int] = {}
         self._killed: set[int] = set()
 
     def run(self) -> NoReturn:
@@ -213,7 +229,13 @@ class _Server:
             traceback.print_exc()
         for pid in self._children:
             _kill_group(pid)
+            descendants.kill_marked(self._marks[pid])
+        for pid in self._children:
             os.waitpid(pid, 0)
+        if self._owners_mark is not None:
+            while os.getppid() == self._owner:  # a dying process closes its sockets before it gives up its children
+                time.sleep(0.01)
+            descendants.kill_marked(self._owners_mark)
         os._exit(0)
 
     def _serve(self) -> bool:
@@ -231,13 +253,14 @@ class _Server:
                 if not fds:
                     return False
                 self._fork(*fds)
-            elif signal.SIGTERM in self._wake.recv(4096):
-                return False
+            elif signal.SIGTERM in self._wake.recv(4096) and self._owners_mark is None:
+                return False  # in a node's job it comes from SLURM, and the children use their time to close
         return True
 
     def _reap(self) -> None:
         while self._children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
             _kill_group(ended.si_pid)  # before reaping, while the id cannot have been given to another
+            descendants.kill_marked(self._marks.pop(ended.si_pid))
             code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
             self._killed.discard(ended.si_pid)
             with self._children.pop(ended.si_pid) as lifeline, contextlib.suppress(OSError):
@@ -245,9 +268,10 @@ class _Server:
 
     def _fork(self, lifeline: int, *fds: int) -> None:
         if pid := os.fork():
+            self._marks[pid] = descendants.mark_of(pid)
             self._children[pid] = socket.socket(fileno=lifeline)
             with contextlib.suppress(OSError):  # whoever asked for it may be gone already
-                self._children[pid].send(f"{_STARTED}{pid} {_start_time(pid)}".encode())
+                self._children[pid].send(f"{_STARTED}{pid} {self._marks[pid]}".encode())
             for fd in fds:
                 os.close(fd)
             return
@@ -279,12 +303,9 @@ class _Server:
         os.chdir(folder)
         os.sched_setaffinity(0, cpus)
         seed_globals(int.from_bytes(os.urandom(16), "little"))
+        _prepare_for_user_code()
         pkgutil.resolve_name(target)(*extra, *args)
-
-
-def _start_time(pid: int) -> str:
-    """Field 22 of /proc/PID/stat. The second field is the program's name in brackets, and may hold anything."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        gc.collect()  # an env may finish its files only when it is destroyed
 
 
 def _kill_group(pid: int) -> None:

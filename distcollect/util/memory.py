@@ -73,7 +73,7 @@ class SharedFile:
 
     def __init__(self) -> None:
         file = tempfile.TemporaryFile(dir=SHM_DIR)  # noqa: SIM115 - peers open it through /proc
-        weakref.finalize(self, file.close)
+        weakref.finalize(self, file.close).atexit = False  # a peer may still open it while this process ends
         self.descriptor = file.fileno()
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
 

@@ -20,17 +20,18 @@ def start_thread(thread: threading.Thread) -> None:
         ) from None
 
 
-def reserve_descriptors(*, needed: int, wanted: int, purpose: str) -> None:
+def reserve_descriptors(*, needed: int, wanted: int, purpose: str, otherwise: str = "") -> None:
     """Raise the soft limit on open files so that `wanted` more fit, or refuse if not even `needed` more can.
 
     gloo aborts the whole process when it cannot open a socket, so this is settled before any node connects.
+    `otherwise` is what the user can do instead of raising the hard limit.
     """
     in_use = len(os.listdir("/proc/self/fd"))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if in_use + needed > hard:
         raise LaunchError(
-            f"{purpose} need {in_use + needed} open files in this process, but its hard limit is {hard}: "
-            "raise `ulimit -n`, or use fewer nodes with more workers each",
+            f"{purpose} need {in_use + needed} open files in this process on {os.uname().nodename}, "
+            f"but its hard limit is {hard}: raise `ulimit -n`{otherwise and f', or {otherwise}'}",
             stage="control plane",
         )
     if in_use + wanted > soft:

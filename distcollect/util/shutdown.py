@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
 import io
 import logging
+import multiprocessing.util
+import threading
+import weakref
 from typing import Any
 
 #: How long a process may take to leave what it is doing. One that takes longer is frozen or stuck.
@@ -27,8 +31,28 @@ def did_not_close(name: str) -> str:
     return f"{name} was still in close() {CLOSE_SECONDS:g} s into the shutdown, so it was cut short"
 
 
+def forget_exit_handlers() -> None:
+    """Keep `flush_files` from running the handlers that are registered by now, which are another process's."""
+    # Python has no public way to do this or to run them. multiprocessing's own children use the same names.
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    # It ends the pools and removes the folders of the process that it runs in, and of no other.
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+
+
 def flush_files() -> None:
-    """Write out what open files still hold, for a process that ends without the interpreter's own exit."""
+    """Do what the interpreter's exit would: wait for threads that are no daemons, run exit handlers, and flush."""
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+    finally:
+        _flush_open_files()
+
+
+def _flush_open_files() -> None:
     objects = gc.get_objects()  # few, as the modules that were imported at the start have been frozen
     classes = set(map(type, objects))
     buffered = {cls for cls in classes if issubclass(cls, _BUFFERED)}

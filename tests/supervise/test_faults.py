@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import threading
 import time
@@ -214,7 +215,7 @@ def test_a_parallel_env_names_the_env_that_it_waits_for(monkeypatch, caplog):
         env.reset()
         monkeypatch.setattr(waiting, "_FIRST_NOTICE", 0.3)
         assert values(env.rollout(1), "next", "observation") == [2, 2]
-    assert any(line.endswith("for env 1 of a ParallelEnv to finish its step") for line in caplog.messages)
+    assert re.search(r"for env 1 of a ParallelEnv to finish its step at \S+fakes.py:\d+ in step", caplog.text)
 
 
 def test_ctrl_c_ends_a_parallel_env_that_never_returns():

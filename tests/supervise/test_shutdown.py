@@ -76,13 +76,16 @@ def test_jobs_are_ended_only_once_envs_are_closed_and_files_flushed(
 
 
 @pytest.mark.full
-def test_a_worker_is_interrupted_in_a_step_and_then_has_its_time_to_close(caplog):
+@pytest.mark.usefixtures("_patience")
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_a_worker_is_interrupted_in_a_step_and_then_has_its_time_to_close(is_parallel, caplog):
     class Sleeps(Records):
         def step(self, action):
             Path("stepping").touch()
             time.sleep(1e6)
 
-    with collector("dist-async", [lambda: Sleeps(seconds=3)], frames=2) as running:
+    make = dc.EnvCreator(Sleeps, seconds=3)
+    with collector("dist-async", [dc.ParallelEnv(1, make) if is_parallel else make], frames=2) as running:
         while not Path("stepping").exists():
             with contextlib.suppress(TimeoutError):
                 running.next(timeout=0.1)

@@ -1,0 +1,53 @@
+"""Finds and ends all that a process has started, even in another session, as a daemon or with an empty environment.
+
+The process takes a mark that all its descendants inherit, and nothing else does: a number of its own as its soft limit
+on file locks, which Linux has not enforced since 2.4. An environment variable would be lost to `env={}`, and passed on
+by sbatch. A subreaper could not tell whose daemon it has adopted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+from pathlib import Path
+
+_RLIMIT_LOCKS = 10  # the resource module has no name for it
+_PID_BITS = 22
+
+
+def mark_of(pid: int) -> int:
+    """A number that no other process has, not even a later one with the same id."""
+    # Field 22 is the start time. The second field is the program's name in brackets, and may hold anything.
+    start_time = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return 1 << 62 | start_time << _PID_BITS | pid
+
+
+def take_mark() -> None:
+    """Mark this process, and whatever it starts from now on."""
+    with contextlib.suppress(ValueError, OSError):  # the site has set a hard limit
+        resource.setrlimit(_RLIMIT_LOCKS, (mark_of(os.getpid()), resource.RLIM_INFINITY))
+
+
+def kill_marked(mark: int) -> None:
+    """Kill every process that has this mark, but for the caller."""
+    spared = {os.getpid()}
+    while found := [pid for pid in _all_pids() if pid not in spared and _has_mark(pid, mark)]:
+        for pid in found:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        spared.update(found)  # and look again, since one may have forked meanwhile
+
+
+def _all_pids() -> list[int]:
+    with contextlib.suppress(OSError):  # no descriptor is left
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return []
+
+
+def _has_mark(pid: int, mark: int) -> bool:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark
+    except OSError:  # it has ended, or is another user's
+        return False
