@@ -212,7 +212,7 @@ class Engine:
     def describe_wait(self) -> str:
         """Which nodes the user is waiting for, and what they are doing."""
         with self._lock:
-            busy = self.dispatcher.scheduler.busy()
+            busy = self.dispatcher.scheduler.busy() | self.calls.awaited
             return self.pool.describe(busy) + self._busy.describe(self.dispatcher.describe_groups)
 
     def _wait_for(self, what: str, ready: Callable[[], T | None], deadline: float) -> T | None:

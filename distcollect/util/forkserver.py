@@ -233,8 +233,10 @@ class _Server:
         for pid in self._children:
             os.waitpid(pid, 0)
         if self._owners_mark is not None:
-            while os.getppid() == self._owner:  # a dying process closes its sockets before it gives up its children
-                time.sleep(0.01)
+            for held in (self._requests, self._family, *self._children.values()):  # an owner that lives starts another
+                held.close()
+            while os.getppid() == self._owner:
+                time.sleep(0.05)
             descendants.kill_marked(self._owners_mark)
         os._exit(0)
 

@@ -9,8 +9,11 @@ import gc
 import io
 import logging
 import multiprocessing.util
+import signal
 import threading
+import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 #: How long a process may take to leave what it is doing. One that takes longer is frozen or stuck.
@@ -39,17 +42,30 @@ def forget_exit_handlers() -> None:
     for finalizer in list(finalize._registry):
         finalizer.atexit = False
     finalize._registered_with_atexit = False
-    # It ends the pools and removes the folders of the process that it runs in, and of no other.
-    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
 
 
 def flush_files() -> None:
     """Do what the interpreter's exit would: wait for threads that are no daemons, run exit handlers, and flush."""
     try:
-        threading._shutdown()  # type: ignore[attr-defined]
+        _wait_for("threads", threading._shutdown)  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
+        # It ends the pools and removes the folders of the process that it runs in, and of no other.
+        _wait_for("processes", multiprocessing.util._exit_function)  # type: ignore[attr-defined]
     finally:
         _flush_open_files()
+
+
+def _wait_for(what: str, join: Callable[[], None]) -> None:
+    """Where a script would hang, this goes on to what else there is to save."""
+    seconds = CLOSE_SECONDS / 3
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        join()
+    except KeyboardInterrupt:
+        warnings.warn(f"{what} that are no daemons still ran {seconds:g} s after close(), and were ended", stacklevel=1)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _flush_open_files() -> None:

@@ -139,6 +139,18 @@ def test_what_runs_when_a_script_ends_runs_when_a_worker_does(where, monkeypatch
     assert gzip.decompress(Path("zipped").read_bytes()) == b"kept"
 
 
+def test_a_thread_that_never_ends_keeps_no_handler_from_running(monkeypatch, caplog):
+    def make():
+        shutdown.CLOSE_SECONDS = 0.3
+        threading.Thread(target=threading.Event().wait).start()
+        atexit.register(Path("handled").write_text, "kept")
+        return Count()
+
+    monkeypatch.setattr(shutdown, "STOP_SECONDS", 100)
+    collect("multi-sync", [make], frames=3)
+    assert Path("handled").read_text() == "kept" and "threads that are no daemons still ran 0.1 s" in caplog.text
+
+
 @pytest.mark.full
 def test_the_handlers_of_the_process_that_a_worker_is_forked_from_do_not_run():
     Path("script.py").write_text("""
