@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import distcollect as dc
 from distcollect.supervise import node
-from distcollect.util import forkserver
+from distcollect.util import forkserver, job_memory
 from tests.fakes import Anything, Count
 from tests.helpers import collect, episode_collector, values
 
@@ -97,8 +97,6 @@ def test_with_max_frames_per_traj_one_worker_may_take_more_than_its_share(monkey
     ],
 )
 def test_the_jobs_memory_is_the_least_that_slurm_and_any_cgroup_allow(variables, files, megabytes, monkeypatch):
-    from distcollect.util import job_memory
-
     for name, text in {**files, "own": "4:memory:/old/task\n3:cpu:/other\n0::/job/task\n"}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(str(text))

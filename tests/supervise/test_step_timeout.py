@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import distcollect as dc
+from distcollect.supervise import call_limits, call_watch
+from distcollect.supervise.call_limits import CallLimits
 from distcollect.util import waiting
 from tests.fakes import Count, echo
 from tests.helpers import collect, collector, episode_collector, sampled, until, values
@@ -51,8 +53,6 @@ def impatient(make, *, shortest=1.0, times=20):
     """A factory whose worker has a rule for "auto" in seconds instead of minutes."""
 
     def factory():
-        from distcollect.supervise import call_limits, call_watch
-
         call_limits.SHORTEST_LIMIT, call_limits.TIMES_THE_LONGEST, call_watch.LONG_SECONDS = shortest, times, 0.2
         return make()
 
@@ -63,14 +63,12 @@ def losses(caplog):
     return [message for message in caplog.messages if "was lost" in message]
 
 
-#: Workers look at their calls five times within this. It is long, so that a busy machine costs no worker.
-OFTEN = {"fragment_timeout": None, "heartbeat_timeout": 2}
+#: Workers look at their calls five times within this.
+OFTEN = {"heartbeat_timeout": 2}
 IN_THIS_FILE = r"at \S+test_step_timeout.py:\d+ in hang_once \(inside \S+threading.py:\d+ in wait\)"
 
 
 def test_the_rule_for_auto():
-    from distcollect.supervise.call_limits import CallLimits
-
     limits, other = CallLimits("auto"), CallLimits("auto")
     assert limits.limit("a step") == math.inf
     assert limits.record("a step", 0.001) and not limits.record("a step", 30)
