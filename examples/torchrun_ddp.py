@@ -33,7 +33,7 @@ with DistributedSyncDataCollector(
     policy,
     frames_per_batch=1024,
     total_frames=args.total_frames,
-    seed=rank,  # the same seed would give every rank the same data
+    seed=0,  # each rank mixes its number in
     launcher=args.launcher,
     slurm_kwargs=args.slurm_kwargs,
 ) as collector:

@@ -284,7 +284,7 @@ class BaseCollector:
             return: The sum of its rewards. It is a list for a vector reward.
             returns: Only if there are groups of agents: each group's, agent by agent.
             length: Its number of steps.
-            traj_id: As in `("collector", "traj_ids")`.
+            traj_id: As in `("collector", "traj_ids")`. It is -1 if a vector env discarded all its steps.
             worker_id: The worker that ran it.
             policy_version: That of its last step.
             end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" by the collector for another

@@ -25,11 +25,11 @@ from distcollect.envs.infos import Info
 from distcollect.envs.processes import EnvProcesses, serve
 from distcollect.envs.tape import Rows, Tape
 from distcollect.util import memory
-from distcollect.util.generators import warn_of_shared_generators
 from distcollect.util.hardware import share_cpus
 from distcollect.util.pickling import serialize
 from distcollect.util.seeding import seed_globals, spawn_seeds
-from distcollect.util.shutdown import flush_files
+from distcollect.util.shared_generators import seeding_shared_generators
+from distcollect.util.shutdown import wind_up
 from distcollect.util.warning_relay import SeenWarnings
 
 #: What comes back through the pipe: each key's role, whether it has been widened, and its value in some rows.
@@ -77,7 +77,6 @@ class ParallelEnv(EnvBatch):
 
     @functools.cached_property
     def _processes(self) -> EnvProcesses:
-        warn_of_shared_generators(self._creators, stacklevel=1)
         processes = EnvProcesses(f"{__name__}:_serve", count=self.num_envs, seen=self._warnings)
         try:
             # From numpy's generator, so that what the factories draw is seeded if this process is.
@@ -85,7 +84,7 @@ class ParallelEnv(EnvBatch):
             common = {"context": Context.capture(), "num_envs": self.num_envs}
             builds = {
                 i: {"creator": serialize("create_env_fn", creator), "seed": seeds[i], **common}
-                for i, creator in enumerate(self._creators)
+                for i, creator in enumerate(seeding_shared_generators(self._creators))
             }
             self._adopt(list(processes.ask("build", builds).values()))
             self._share_memory(processes)
@@ -308,4 +307,4 @@ def _serve(fd: int) -> None:
         serve(env, fd)
         env.close()
     finally:
-        flush_files()
+        wind_up()

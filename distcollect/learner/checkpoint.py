@@ -29,6 +29,7 @@ _FIELDS: dict[str, type] = {
     # By name, the pickle of each `configure_env` call as a tensor of bytes. These refer to a function of
     # `distcollect.util.pickling`, which must therefore stay where it is.
     "env_configuration": Mapping,
+    "env_statistics": Mapping,  # by node and worker there: what the env's normalising wrappers have learnt
 }
 
 
@@ -38,7 +39,9 @@ def _from_format_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _from_format_2(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {**state, "checksum_is_of_last_task": True, "format_version": 3}
+    """Its weights may be named "closure0" and so on, which `Holdings.numbered` matches with the policy's."""
+    new = {"checksum_is_of_last_task": True, "policy_values": {}, "modules_in_eval_mode": [], "env_statistics": {}}
+    return {**state, **new, "format_version": 3}
 
 
 def validated(state: Any) -> dict[str, Any]:
@@ -54,7 +57,6 @@ def validated(state: Any) -> dict[str, Any]:
             f"the checkpoint has format version {state['format_version']!r}, and this release reads "
             f"versions 1 to {FORMAT_VERSION}: upgrade distcollect"
         )
-    state = {"policy_values": {}, "modules_in_eval_mode": [], **state}
     for name, kind in _FIELDS.items():
         value = state.get(name)
         if not isinstance(value, kind) or (kind in (int, str) and not str(value).isdecimal()):

@@ -280,10 +280,10 @@ class Engine:
         """The replies of all live workers to a call on their envs. If it `lasts`, later workers get it too."""
         with self._lock:
             self.raise_if_ended()
-            for call in self.calls.begin(pickled, workers=self.dispatcher.scheduler.live, lasts=lasts):
-                self.pool.send(replace(call, name=name))
+            for call in self.calls.begin(name, pickled, workers=self.dispatcher.scheduler.live, lasts=lasts):
+                self.pool.send(call)
             self._wait_for("configure_env" if lasts else "call_env", lambda: not self.calls.awaited, math.inf)
-            return self.calls.finish(name)
+            return self.calls.finish()
 
     def restore_configuration(self, calls: Mapping[str, bytes]) -> None:
         """Make a checkpoint's calls of `configure_env` on every env, before its first step."""

@@ -25,29 +25,30 @@ class EnvCalls:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._numbers = itertools.count()
-        #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
         #: A new worker loads them after its configuration.
         self.statistics = EnvStatistics(topology)
-        #: By name, the latest call of `configure_env` that succeeded, oldest first. It is replaced, never edited.
+        #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
         self.configuration: Mapping[str, bytes] = {}
-        #: The number of the user's latest call, and its pickle if workers that join meanwhile need it too.
-        self._number = -1
+        #: The number and name of the user's latest call, and its pickle if workers that join meanwhile need it too.
+        self._number, self._name = -1, ""
         self._lasting: bytes | None = None
         self.awaited: set[int] = set()
         self._replies: dict[int, Reply] = {}
         #: By number, the worker and name of each repeated call that has not been answered.
         self._repeats: dict[int, tuple[int, str]] = {}
 
-    def begin(self, pickled: bytes, *, workers: Collection[int], lasts: bool) -> list[Call]:
-        self._number, self._lasting = next(self._numbers), pickled if lasts else None
+    def begin(self, name: str, pickled: bytes, *, workers: Collection[int], lasts: bool) -> list[Call]:
+        self._number, self._name, self._lasting = next(self._numbers), name, pickled if lasts else None
         self.awaited, self._replies = set(workers), {}
-        return [Call(worker=worker, number=self._number, pickled=pickled) for worker in sorted(workers)]
+        return [
+            Call(worker=worker, number=self._number, name=self._name, pickled=pickled) for worker in sorted(workers)
+        ]
 
-    def finish(self, name: str) -> list[Reply]:
+    def finish(self) -> list[Reply]:
         """The replies, once none is awaited. A call that raised anywhere does not last."""
         replies = [reply for _, reply in sorted(self._replies.items())]
         if self._lasting is not None and all(reply.traceback is None for reply in replies):
-            self._remember({name: self._lasting})
+            self._remember({self._name: self._lasting})
         self._lasting, self._replies = None, {}
         return replies
 
@@ -65,14 +66,16 @@ class EnvCalls:
         calls = self._repeat(worker, self.configuration)
         if self._lasting is not None:
             self.awaited.add(worker)
-            calls.append(Call(worker=worker, number=self._number, pickled=self._lasting))
+            calls.append(Call(worker=worker, number=self._number, name=self._name, pickled=self._lasting))
         return calls
 
     def _repeat(self, worker: int, calls: Mapping[str, bytes]) -> list[Call]:
         calls = {**calls, **self.statistics.calls_for(worker)}
         numbers = {name: next(self._numbers) for name in calls}
         self._repeats |= {number: (worker, name) for name, number in numbers.items()}
-        return [Call(worker=worker, number=numbers[name], pickled=pickled) for name, pickled in calls.items()]
+        return [
+            Call(worker=worker, number=numbers[name], name=name, pickled=pickled) for name, pickled in calls.items()
+        ]
 
     def lose(self, workers: Collection[int]) -> None:
         self.awaited.difference_update(workers)

@@ -117,7 +117,7 @@ def _slots(cls: type) -> tuple[str, ...]:
     return tuple(name for base in declaring for name, each in vars(base).items() if type(each) is MemberDescriptorType)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=16384)
 def nested_code(code: CodeType) -> tuple[CodeType, ...]:
     """`code`, and that of the lambdas, comprehensions and functions inside it."""
     return code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in nested_code(each))

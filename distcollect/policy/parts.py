@@ -29,8 +29,11 @@ from distcollect.util.script import is_users_own
 
 #: What runs although no code names it.
 _IMPLICIT = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__next__", "__len__", "__contains__"}
-#: Code that calls a module's `train` does not call the agent's method of that name, which reads its replay buffer.
-_TRAINING = {"train"}
+#: These do not act. Code that calls a module's `train` does not call the agent's, which reads its replay buffer.
+_NEVER_READ = {"train", "__init__", "__new__", "__post_init__", "__setstate__"}
+#: Names lead through most of a large library that is installed from its source. Only so many imported functions and
+#: classes, the nearest, are entered. `LocalActor` refuses a network that lies behind the others.
+_MOST_IMPORTED = 300
 #: The user's code may read any attribute through these.
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 #: The standard library's classes that only hold things. Its others are loggers, queues, files and the like.
@@ -81,7 +84,7 @@ class Parts:
         self._queue: collections.deque[tuple[Part | None, Step, Any]] = collections.deque()
         #: By name, the entries and the libraries' methods that wait until some code has that name.
         self._waiting: dict[Step, list[tuple[Part | None, Step, Any]]] = collections.defaultdict(list)
-        self._is_reading = True
+        self._is_reading, self._imported = True, 0
         self._visit(policy, ())
         self._visit_queued()
         self._is_reading = False
@@ -138,7 +141,12 @@ class Parts:
             self.paths.setdefault(id(thing), path)
         if not _is_entered(thing):
             return None
-        part = self._by_id[id(thing)] = Part(thing=thing, path=path, is_read=self._is_reading)
+        part = Part(thing=thing, path=path, is_read=self._is_reading)
+        self._imported += part.is_imported
+        if part.is_imported and self._imported > _MOST_IMPORTED:
+            self._read_library_method(thing)
+            return None
+        self._by_id[id(thing)] = part
         self.all.append(part)
         original = compat.uncompiled(thing)
         if isinstance(original, FunctionType):
@@ -183,7 +191,7 @@ class Parts:
             texts = {constant for constant in each.co_consts if isinstance(constant, str)}
             names = texts | (_loaded(each) if is_own else {*each.co_names, *each.co_freevars})
             self._reflects |= is_own and not _REFLECTION.isdisjoint(names)
-            for name in sorted(names - self._names - _TRAINING):
+            for name in sorted(names - self._names - _NEVER_READ):
                 self._names.add(name)
                 self._queue.extend(self._waiting.pop(name, ()))
 

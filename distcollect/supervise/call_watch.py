@@ -73,7 +73,7 @@ class CallWatch:
         if timed and call and call.frame is timed.call.frame:
             timed.seconds += elapsed
         else:
-            finished |= {timed.call.kind: timed.seconds} if timed and timed.call.is_comparable else {}
+            finished |= {timed.call.kind: timed.seconds} if timed else {}
             timed = self._timed = _Timed(call=call) if call else None
         if [kind for kind, seconds in finished.items() if self._limits.record(kind, seconds)]:
             yield LearnedLimits(seconds=self._limits.learned)

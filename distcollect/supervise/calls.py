@@ -37,8 +37,6 @@ class RunningCall:
     frame: FrameType
     #: The kinds of which a call must have finished, for the worker to have come this far.
     finished: tuple[str, ...] = ()
-    #: Whether its length says something about other calls of its kind.
-    is_comparable: bool = True
 
 
 def find_call(stack: list[FrameType], command: Command) -> RunningCall | None:
@@ -47,7 +45,7 @@ def find_call(stack: list[FrameType], command: Command) -> RunningCall | None:
     kinds = kinds_in(command)
     for name, frame in ours:
         if isinstance(command, Call) and name == _ENV_METHOD:
-            return RunningCall(kind=kinds[0] if kinds else "configure_env", frame=frame, is_comparable=bool(kinds))
+            return RunningCall(kind=kinds[0], frame=frame)
         if isinstance(command, Collect) and (kind := _KINDS.get(name)):
             if kind not in kinds:  # random actions may be drawn through `act`, or in the place of a missing policy
                 return RunningCall(kind=_RANDOM_ACTIONS, frame=frame)
@@ -61,7 +59,7 @@ def kinds_in(command: Command) -> tuple[str, ...]:
     """The kinds of call that a worker has made once it has carried out `command`, in the order of the first of each."""
     if isinstance(command, Collect):
         return _SEEDING, _RESET, _RANDOM_ACTIONS if command.random else _POLICY, _STEP
-    return (f"the env's {command.name}()",) if isinstance(command, Call) and command.name else ()
+    return (f"the env's {command.name.partition('(')[0]}()",) if isinstance(command, Call) else ()
 
 
 def _is_past_first_step(call: FrameType, loop_of_group: FrameType | None) -> bool:

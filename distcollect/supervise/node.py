@@ -70,7 +70,7 @@ def main(run_dir: str, node: str, incarnation: str) -> None:
         credentials = Credentials.load(Path(run_dir))
     except FileNotFoundError:
         sys.exit(f"the run in {run_dir} has ended, or this host cannot see that folder")
-    gc.freeze()  # so that `flush_files` need not search the imported modules
+    gc.freeze()  # so that `wind_up` need not search the imported modules
     forkserver.become_template()
     run(credentials, *id, on_unreachable=Path(run_dir, unreachable_marker(id)).touch)
 
@@ -186,7 +186,7 @@ class _Node:
         except BaseException as error:
             _log(traceback.format_exc())
             self._answer(Notice(text=f"close() raised {error!r}"))
-        shutdown.flush_files()
+        shutdown.wind_up()
         self._target = None
         gc.collect()  # an env may finish its files only when it is destroyed
         if self._was_asked_to_close:

@@ -6,8 +6,7 @@ import functools
 import inspect
 import random
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -47,19 +46,7 @@ class OwnGenerators:
     __enter__ = __exit__ = _swap
 
 
-def warn_of_shared_generators(factories: Sequence[Any], *, stacklevel: int) -> None:
-    """Warn if two of these factories, each bound for a process of its own, carry the same generator."""
-    carried = {key: _Walk(each).generators for key, each in {id(each): each for each in factories}.items()}
-    keys = [key for each in factories for key in carried[id(each)]]
-    if len(set(keys)) < len(keys):
-        warnings.warn(
-            "create_env_fn carries a random generator, and each process gets a copy of it that draws the same numbers. "
-            "If they should differ, use the env's np_random, or make the generator from the seed that reset is given",
-            stacklevel=stacklevel + 1,
-        )
-
-
-class _Walk(Pickler):
+class GeneratorWalk(Pickler):
     """Finds the generators that would be pickled with an object, in an order that is the same in every process."""
 
     def __init__(self, thing: Any) -> None:
@@ -81,7 +68,7 @@ class _Walk(Pickler):
         return self.reduce_or_skip(obj)
 
 
-class _PolicyWalk(_Walk):
+class _PolicyWalk(GeneratorWalk):
     """Also finds those that gym's spaces have yet to make, and those that imported code has as global variables."""
 
     def __init__(self, thing: Any) -> None:

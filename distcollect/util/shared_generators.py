@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distcollect.util.generators import OwnGenerators, _Walk
+from distcollect.util.generators import GeneratorWalk, OwnGenerators
 
 Factory = Callable[[], Any]
 
 
 def seeding_shared_generators(factories: Sequence[Factory], *, copies: int = 1) -> list[Factory]:
     """These factories, each bound for `copies` processes. One seeds the generators that another process gets too."""
-    carried = {key: list(_Walk(each).generators) for key, each in {id(each): each for each in factories}.items()}
+    carried = {
+        key: list(GeneratorWalk(each).generators) for key, each in {id(each): each for each in factories}.items()
+    }
     holders = collections.Counter(generator for each in factories for generator in carried[id(each)] * copies)
     shared = [[place for place, each in enumerate(carried[id(factory)]) if holders[each] > 1] for factory in factories]
     return [_Seeding(factory, places) if places else factory for factory, places in zip(factories, shared, strict=True)]
@@ -30,7 +32,7 @@ class _Seeding:
     places: list[int]
 
     def __call__(self) -> Any:
-        carried = list(_Walk(self.factory).generators.values())
+        carried = list(GeneratorWalk(self.factory).generators.values())
         seeded = OwnGenerators([carried[place] for place in self.places], seed=random.getrandbits(64))
         seeded.__enter__()  # for good: these are this process's own copies
         return self.factory()

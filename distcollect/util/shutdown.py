@@ -35,7 +35,7 @@ def did_not_close(name: str) -> str:
 
 
 def forget_exit_handlers() -> None:
-    """Keep `flush_files` from running the handlers that are registered by now, which are another process's."""
+    """Keep `wind_up` from running the handlers that are registered by now, which are another process's."""
     # Python has no public way to do this or to run them. multiprocessing's own children use the same names.
     atexit._clear()
     finalize: Any = weakref.finalize
@@ -44,7 +44,7 @@ def forget_exit_handlers() -> None:
     finalize._registered_with_atexit = False
 
 
-def flush_files() -> None:
+def wind_up() -> None:
     """Do what the interpreter's exit would: wait for threads that are no daemons, run exit handlers, and flush."""
     try:
         _wait_for("threads", threading._shutdown)  # type: ignore[attr-defined]

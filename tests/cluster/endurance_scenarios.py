@@ -64,7 +64,13 @@ def through_time_limits(name, *, minutes, replacements, **job):
     # The warning comes up to 30 s early, and by default a limit of two minutes could then leave no time for a handover.
     job |= {"timeout_min": minutes, "signal_delay_s": 10 * minutes}
     factories = [functools.partial(Witnessed, node) for node in range(2)]
-    options = {"launcher": "submitit", "max_restarts": 0, "run_name": name, "slurm_kwargs": job}
+    options = {
+        "launcher": "submitit",
+        "max_restarts": 0,
+        "run_name": name,
+        "slurm_kwargs": job,
+        "interchangeable": True,
+    }
     with collector("dist-sync", factories, policy, frames=5, **options) as running:
         batches_left = 5
         while batches_left:
@@ -120,7 +126,7 @@ def bad_host(dies):
     factory, setup = (Stamped, [DIE_AT_START]) if dies == "at-start" else (DiesOnTheBadHost, [])
     job = {"slurm_exclude": UNWANTED_HOST, "slurm_setup": setup}
     factories = [factory] * (2 if dies == "at-start" else 1)
-    options = {"launcher": "submitit", "run_name": name, "slurm_kwargs": job}
+    options = {"launcher": "submitit", "run_name": name, "slurm_kwargs": job, "interchangeable": True}
     log = logging.handlers.BufferingHandler(10_000)
     logging.getLogger("distcollect").addHandler(log)
     with collector("dist-sync", factories, frames=5, batches=30, **options) as running:

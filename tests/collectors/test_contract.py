@@ -292,9 +292,9 @@ def test_habits_of_old_scripts():
         env = dc.ParallelEnv(2, dc.EnvCreator(lambda: dc.GymEnv("ALE/Pong-v5")))
     assert env.action_spec.shape == (2, 6)
     policies = dc.RandomPolicy(env.action_spec), dc.RandomPolicy(dc.BoundedTensorSpec(-1, 1, shape=(1,)))
-    for policy, size in zip(policies, (6, 1), strict=True):
+    for policy in policies:
         kwargs = [{"devices": "cpu", "storing_devices": "cpu"}] * 3
         with collector("always-sync", env, policy, frames=6, collector_kwargs=kwargs, tcp_port="0") as running:
             batch = next(running)
-        assert batch["pixels"].shape == (2, 2, 3, 210, 160, 3) and batch["action"].shape == (2, 2, 3, size)
-    assert "taking the argmax" in (running.run_dir / "node-0.log").read_text()
+        assert batch["pixels"].shape == (2, 2, 3, 210, 160, 3) and batch["action"].shape == (2, 2, 3, 6)
+    assert "so it draws from the env's" in (running.run_dir / "node-0.log").read_text()

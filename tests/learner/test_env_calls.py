@@ -1,4 +1,4 @@
-"""`configure_env`, and the warning for envs whose own state cannot last."""
+"""`configure_env`."""
 
 import io
 import os
@@ -49,17 +49,6 @@ def test_a_saved_configuration_that_the_env_refuses_is_an_error():
     ):
         running.load_state_dict(state)
         next(running)
-
-
-@pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
-def test_normalising_wrappers_draw_one_warning(kind, caplog, recwarn):
-    def normalised():
-        return gymnasium.wrappers.NormalizeReward(gymnasium.wrappers.NormalizeObservation(Dice()))
-
-    with collector(kind, lambda: dc.SerialEnv(2, normalised), frames=4) as running:
-        next(running)
-    said = caplog.text + "".join(str(warning.message) for warning in recwarn)
-    assert said.count("RunningNorm and RewardScaler") == 1
 
 
 @pytest.mark.parametrize("kind", ["in-process", "dist-sync"])

@@ -208,7 +208,7 @@ class DiesOnce(Count):
 @pytest.mark.parametrize("lag", [0, 2])
 def test_parts_of_an_episode_that_a_stand_in_delivers_out_of_order_are_cut_and_not_counted(lag, tmp_path):
     factories = [lambda: DiesOnce(tmp_path / "died"), lambda: Count(length=11)]
-    with collector("dist-sync", factories, frames=4, batches=20, max_policy_lag=lag) as running:
+    with collector("dist-sync", factories, frames=4, batches=20, max_policy_lag=lag, interchangeable=True) as running:
         batches, log, stats = list(running), running.pop_episodes(), running.stats()
     assert_adds_up(log, batches)
     assert set(stats["episode_lengths"]) == {11}

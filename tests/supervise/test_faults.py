@@ -108,7 +108,7 @@ def test_survivors_fill_in_while_a_replacement_starts():
         return Stamped()
 
     ledger = Ledger()
-    with collector("dist-sync", [slow_the_second_time, Stamped], frames=5) as running:
+    with collector("dist-sync", [slow_the_second_time, Stamped], frames=5, interchangeable=True) as running:
         ledger.add(next(running))
         os.kill(running_nodes(running)[0], signal.SIGKILL)
         for _ in range(10):

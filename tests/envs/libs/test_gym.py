@@ -71,23 +71,18 @@ def act_with(action, space=None):
     return env.step(env.reset().set("action", torch.tensor(action)))["next", "observation"].tolist()
 
 
-@pytest.mark.parametrize("action", [[0, 0, 1], [0.1, -3.0, 0.5], [False, False, True], 2, [2]])
+@pytest.mark.parametrize("action", [[0, 0, 1], [0.1, -3.0, 0.5], [False, False, True], 2, [2], 2.0, [2.0]])
 def test_forms_of_a_discrete_action(action):
     assert act_with(action) == 2
     assert act_with(action, spaces.Discrete(3, start=-1)) == 1
-
-
-def test_floats_of_another_size_get_one_warning():
-    with pytest.warns(UserWarning, match="1 floats for 2 discrete actions") as caught:
-        [batch] = collect("in-process", cartpole, dc.RandomPolicy(dc.BoundedTensorSpec(-1, 1, shape=(1,))), frames=9)
-    assert len(caught) == 1 and batch["action"].shape == (9, 1)
 
 
 @pytest.mark.parametrize(
     ("action", "space", "message"),
     [
         ([0, 1], None, r"last dimension of 3, but has shape \[2\]"),
-        (1.0, None, "must be an integer index"),
+        (1.5, None, "an index must be whole"),
+        ([0.5, 1.0], None, r"last dimension of 3, but has shape \[2\]"),
         (3, None, "from 0 to 2"),
         (-1, None, "from 0 to 2"),
         ([0.5], BOX, r"shape \[2, 3\], but has shape \[1\]"),
