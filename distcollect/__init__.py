@@ -33,7 +33,7 @@ from distcollect.learner.normalisers import RewardScaler, RunningNorm
 from distcollect.util.errors import LaunchError, WorkerError
 from distcollect.worker.random_actions import RandomPolicy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # TorchRL's current names.
 Collector = SyncDataCollector

@@ -41,6 +41,8 @@ def is_plain(value: Any, *, weight_ids: Collection[int] = (), depth: int = 0) ->
         return True
     if cls in _CONTAINERS:
         parts = parts_of(value)
+        if _SCALARS.issuperset(map(type, parts)):  # as a vocabulary is, in far less time
+            return True
         return depth < _DEEPEST and all(is_plain(part, weight_ids=weight_ids, depth=depth + 1) for part in parts)
     if cls is torch.Tensor:
         return id(value) not in weight_ids
@@ -55,7 +57,8 @@ def fingerprint(value: Any) -> Hashable:
     if cls in (set, frozenset):
         return cls, frozenset(map(fingerprint, value))
     if cls in _CONTAINERS:
-        return cls, *map(fingerprint, parts_of(value))
+        parts = parts_of(value)
+        return cls, *(parts if {int, str}.issuperset(map(type, parts)) else map(fingerprint, parts))
     if cls is torch.Tensor:
         return cls, value.dtype, None if value.is_nested else value.shape, digest(value)
     if cls is np.ndarray or issubclass(cls, np.generic):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -138,6 +139,7 @@ class SerialEnv(EnvBatch):
 
     def close(self) -> None:
         vars(self).pop("_steppers", None)
-        for env in vars(self).pop("_envs", ()):
-            env.close()
         self.started = False
+        with contextlib.ExitStack() as closing:  # one that raises does not keep the others open
+            for env in reversed(vars(self).pop("_envs", ())):
+                closing.callback(env.close)

@@ -153,7 +153,7 @@ class Holdings:
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
                     self._require_same_kind(part, step, value)
-                elif not ((part.is_imported or _is_activation(value)) and self.parts.assigns(step)):
+                elif not (self.parts.assigns(step) and (part.is_imported or _is_activation(value))):
                     found[(*part.path, step)] = value
         return found
 

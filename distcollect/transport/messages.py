@@ -236,8 +236,8 @@ class Call:
     worker: int
     number: int
     pickled: bytes
-    #: The method's name. Under `step_timeout="auto"` a call is compared with others of its name, if it has one.
-    name: str = ""
+    #: It starts with the method's. Under `step_timeout="auto"` a call is compared with others of that method.
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -92,3 +92,18 @@ def test_the_log_has_the_info_of_the_envs_inside_a_subclass():
     with collector("in-process", ScaledSerial(2, Count), frames=6) as running:
         next(running)
         assert [each["info"] for each in running.pop_episodes()] == [{"count": 4, "note": "n4"}] * 2
+
+
+def test_an_env_that_raises_in_close_does_not_keep_the_others_open():
+    closed = []
+
+    class Closes(Count):
+        def close(self):
+            closed.append(self.length)
+            assert self.length != 1
+
+    env = dc.SerialEnv(3, Closes, [{"length": length} for length in (1, 2, 3)])
+    env.reset()
+    with pytest.raises(AssertionError):
+        env.close()
+    assert closed == [1, 2, 3]

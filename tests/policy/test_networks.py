@@ -155,6 +155,18 @@ def test_a_stored_checkpoint_of_a_function_with_two_networks_resumes(name, kind)
     assert set(values(batch, "collector", "policy_version")) == {2}
 
 
+def test_a_stored_checkpoint_of_format_3_has_its_plain_values():
+    actor, critic = Const(), Const()
+
+    def policy(td):
+        rate, array = actor.notes["rates"]
+        return td.set("action", actor(td["observation"]) * rate + array[1]).set("value", critic(td["observation"]))
+
+    with collector("in-process", write_checkpoint.Levelled, policy, frames=1) as running:
+        running.load_state_dict(torch.load(ROOT / "tests/fixtures/checkpoint-v3.pt"))
+        assert acted(next(running)) == 2.5
+
+
 def doubles(module, inputs, output):
     return 2 * output
 
