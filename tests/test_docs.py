@@ -1,12 +1,15 @@
 import re
+import resource
 import runpy
 
 import pytest
+import torch
 
 import distcollect as dc
-from tests.helpers import ROOT
+from tests.fakes import Const, Count
+from tests.helpers import ROOT, collector
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -41,3 +44,20 @@ def test_the_reference_is_what_the_signatures_and_docstrings_say():
     reference = (ROOT / "docs/api.md").read_text()
     assert reference == runpy.run_path(ROOT / "docs/make_api.py")["render"](), "run `make docs`"
     assert [name for name in dc.__all__ if not re.search(rf"(?m)^### {name}$|`{name}`", reference)] == []
+
+
+def test_the_manuals_save_keeps_the_last_checkpoint_when_the_disk_is_full():
+    [recipe, _] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reliability.md").read_text(), re.S)
+    with collector("in-process", Count, model := Const(1.0), frames=1) as running:
+        running.requeue_on_signal = lambda save: None
+        exec(recipe, script := {"collector": running, "model": model, "path": "checkpoint.pt"})
+        script["save"]()
+        model.weight.data += 1
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            with pytest.raises((OSError, RuntimeError)):
+                script["save"]()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert torch.load("checkpoint.pt")["model"]["weight"] == 1
