@@ -50,7 +50,7 @@ def test_the_manuals_save_keeps_the_last_checkpoint_when_the_disk_is_full():
     [recipe, _] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reliability.md").read_text(), re.S)
     with collector("in-process", Count, model := Const(1.0), frames=1) as running:
         running.requeue_on_signal = lambda save: None
-        exec(recipe, script := {"collector": running, "model": model, "path": "checkpoint.pt"})
+        exec(recipe, script := {"collector": running, "model": model, "path": "checkpoint.pt", "torch": torch})
         script["save"]()
         model.weight.data += 1
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)

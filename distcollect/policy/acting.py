@@ -193,9 +193,9 @@ class ActingPolicy:
 
     def leaving_no_trace(self) -> SavedState:
         """A context after which the policy is as it was before, which is as it was pushed if it always acts in one."""
-        return (
-            SavedState(self._parts) if self._shared else self._as_pushed
-        )  # the script may have changed what it shares
+        if self._shared:  # which the script may have changed since
+            return SavedState(self._parts)
+        return self._as_pushed
 
 
 def _get(owner: Any, step: Step) -> Any:

@@ -147,20 +147,29 @@ class Holdings:
             for step, child in part.children.items():
                 if child.path == (*part.path, step):
                     value = held[step] if step in held else follow(thing, step)
-                    things[child] = (
-                        value if type(compat.uncompiled(value)) is type(compat.uncompiled(child.thing)) else MISSING
-                    )
+                    if type(compat.uncompiled(value)) is type(compat.uncompiled(child.thing)):
+                        things[child] = value
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
                     self._require_same_kind(part, step, value)
-                elif not (self.parts.assigns(step) and (part.is_imported or _is_activation(value))):
+                elif not (self.parts.assigns(part, step) and (part.is_imported or _is_activation(value))):
                     found[(*part.path, step)] = value
         return found
+
+    def left_behind(self) -> set[Path]:
+        """The objects in variables of imported code, such as a `config`. A worker's own lack the script's changes."""
+        shipped = {id(variable.value) for variable in self.imported}
+        found: set[Part] = set()
+        for part in self.parts.all:
+            if part.is_imported or part in found:
+                children = (child for child in part.children.values() if child.path[:-1] == part.path)
+                found.update(child for child in children if not child.is_imported and id(child.thing) not in shipped)
+        return {part.path for part in found if not isinstance(part.thing, FunctionType)}
 
     def _require_same_kind(self, part: Part, step: Step, value: Any) -> None:
         before = self._kinds.get((part, step))
         is_used = part.is_read and (self.parts.names(step) or (isinstance(value, nn.Module) and str(step).isdigit()))
-        if is_used and _kind(value) != before and not self.parts.assigns(step):
+        if is_used and _kind(value) != before and not self.parts.assigns(part, step):
             raise _changed((*part.path, step))
 
 

@@ -41,7 +41,7 @@ class LocalActor(Actor):
         self._everything = [policy, *(pushed or {}).values()]
         self.reads_is_init = asks_for(policy, IS_INIT)
         kind = PlainActor if is_plain(policy) else TensorDictActor
-        self._chosen: Actor = kind(policy, keys=keys, device=device, save_state=self.trial)
+        self._chosen: Actor = kind(policy, keys=keys, device=device, save_state=self._save_for_a_retry)
         # A hook on every module would make the compiler start again.
         can_watch = pushed is not None and not any(compat.has_compiled_parts(part.thing) for part in Parts(policy).all)
         self._calls, self._watched_calls = 0, _WATCHED_CALLS if can_watch else 0
@@ -49,6 +49,10 @@ class LocalActor(Actor):
 
     def trial(self) -> SavedState:
         return SavedState(Parts(self._everything))
+
+    def _save_for_a_retry(self) -> SavedState:
+        """Every policy pays for this, and few need it. So it leaves out large buffers, which are weights in effect."""
+        return SavedState(Parts(self._everything), most_bytes=1 << 20)
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         with self._refusing_other_networks() if self._calls < self._watched_calls else contextlib.nullcontext():

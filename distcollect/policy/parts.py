@@ -35,7 +35,7 @@ _NEVER_READ = {"train", "__init__", "__new__", "__post_init__", "__setstate__"}
 #: classes, the nearest, are entered. `LocalActor` refuses a network that lies behind the others.
 _MOST_IMPORTED = 300
 #: The user's code may read any attribute through these.
-_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_REFLECTION = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 #: The standard library's classes that only hold things. Its others are loggers, queues, files and the like.
 _HOLDERS = (
     *(dict, list, tuple, collections.deque, collections.UserDict, collections.UserList),
@@ -89,7 +89,7 @@ class Parts:
         self._visit_queued()
         self._is_reading = False
         for owner, step, value in itertools.chain.from_iterable(self._waiting.values()):
-            if owner is not None and not isinstance(owner.thing, type | ModuleType):
+            if owner is not None and not isinstance(owner.thing, type | ModuleType) and _is_small(value):
                 self._queue.append((owner, step, value))
         self._visit_queued()
 
@@ -110,9 +110,9 @@ class Parts:
         """Whether the policy's code has this name."""
         return step in self._names
 
-    def assigns(self, step: Step) -> bool:
-        """Whether the policy's code assigns to a variable or an attribute of this name."""
-        return step in self._assigned
+    def assigns(self, part: Part, step: Step) -> bool:
+        """Whether the policy's code assigns to this entry, as far as names tell."""
+        return step in self._assigned or (not part.is_imported and f"self.{step}" in self._assigned)
 
     @functools.cached_property
     def _assigned(self) -> frozenset[str]:
@@ -162,7 +162,7 @@ class Parts:
             if isinstance(thing, FunctionType) and not _has_own_variables(part) and not callable(value):
                 continue
             waits = step not in self._names if is_namespace else self._needs_naming(part, step, value)
-            if not waits or not (self._is_reading or is_namespace):
+            if not waits if self._is_reading or is_namespace else _is_small(value):
                 self._queue.append((part, step, value))
             elif self._is_reading:
                 self._waiting[step].append((part, step, value))
@@ -190,7 +190,7 @@ class Parts:
             self._code[each] = None
             texts = {constant for constant in each.co_consts if isinstance(constant, str)}
             names = texts | (_loaded(each) if is_own else {*each.co_names, *each.co_freevars})
-            self._reflects |= is_own and not _REFLECTION.isdisjoint(names)
+            self._reflects |= is_own and _reflects(each)
             for name in sorted(names - self._names - _NEVER_READ):
                 self._names.add(name)
                 self._queue.extend(self._waiting.pop(name, ()))
@@ -262,6 +262,23 @@ def _loaded(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=4096)
+def _reflects(code: CodeType) -> bool:
+    """Whether `code` may read attributes that it does not name. `getattr(self, "name", None)` names one."""
+    steps = [each for each in _instructions(code) if each.opname not in ("LOAD_ATTR", "PUSH_NULL")]
+    for place, each in enumerate(steps):
+        if each.opname == "LOAD_GLOBAL" and each.argval == "getattr":
+            name, after = (step.opname for step in (*steps, each, each)[place + 2 : place + 4])
+            if name != "LOAD_CONST" or not ("CONST" in after or "CALL" in after):
+                return True
+    return not _REFLECTION.isdisjoint(_loaded(code))
+
+
+@functools.lru_cache(maxsize=4096)
 def _assigned_in(code: CodeType) -> frozenset[str]:
-    stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
-    return frozenset(each.argval for each in _instructions(code) if each.opname in stores)
+    """Such as "total" for a global variable or for `config.total`, and "self.total"."""
+    return frozenset(
+        f"self.{store.argval}" if store.opname == "STORE_ATTR" and before.argval == "self" else store.argval
+        for before, store in itertools.pairwise(_instructions(code))
+        if store.opname in ("STORE_ATTR", "STORE_GLOBAL")
+        or (store.opname == "STORE_DEREF" and store.argval in code.co_freevars)
+    )

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import copy
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,10 +26,10 @@ _KEPT = (Generator, np.random.Generator, *RESOURCES)
 
 
 class SavedState:
-    """Parameters are not copied. As a context, it restores the state on the way out."""
+    """As a context, it restores the state on the way out. It copies no parameter, and no array over `most_bytes`."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, *, most_bytes: float = math.inf) -> None:
+        self._most_bytes = most_bytes
         self._restorers: list[Callable[[], None]] = []
         self._seen: set[int] = set()
         for part in parts.all:
@@ -37,7 +38,7 @@ class SavedState:
                 self._save_value(part.thing)
             elif not isinstance(part.thing, tuple):
                 iterators = {step: each for step, value in held.items() if (each := _copy_of_iterator(value))}
-                self._restorers.append(functools.partial(self._restore_entries, part, entries(part.thing), iterators))
+                self._restorers.append(functools.partial(_restore_entries, parts, part, entries(part.thing), iterators))
             for value in held.values():
                 self._save_value(value)
             for buffer in part.thing.buffers(recurse=False) if isinstance(part.thing, nn.Module) else ():
@@ -48,10 +49,11 @@ class SavedState:
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
-            if not (isinstance(value, nn.Parameter) or value.is_meta):
+            is_too_large = value.numel() * value.element_size() > self._most_bytes
+            if not (isinstance(value, nn.Parameter) or value.is_meta or is_too_large):
                 self._restorers.append(functools.partial(_restore_tensor, value, value.detach().clone()))
         elif type(value) is np.ndarray:
-            if value.flags.writeable:
+            if value.flags.writeable and value.nbytes <= self._most_bytes:
                 self._restorers.append(functools.partial(np.copyto, value, value.copy()))
         elif isinstance(value, dict | list | set | collections.deque):
             items = items_of(value) if isinstance(value, dict) else list(value)
@@ -59,22 +61,6 @@ class SavedState:
         for part in plain.parts_of(value):
             if not isinstance(part, str | int | float):
                 self._save_value(part)
-
-    def _restore_entries(self, part: Part, saved: dict[Step, Any], iterators: dict[Step, Any]) -> None:
-        now = entries(part.thing)
-        changed = [
-            step
-            for step in (*saved, *now.keys() - saved.keys())
-            if saved.get(step, MISSING) is not now.get(step, MISSING)
-        ]
-        counted = self._parts.counted(part, part.thing) if changed else {}
-        for step in changed:
-            old, new = saved.get(step, MISSING), now.get(step, MISSING)
-            was_just_made = isinstance(new, _KEPT) and (old is None or old is MISSING)
-            if not was_just_made and (step in counted or (new is MISSING and self._parts.names(step))):
-                put(part.thing, step, old)
-        for step, iterator in iterators.items():
-            put(part.thing, step, copy.deepcopy(iterator))
 
     def restore(self) -> None:
         for restore in self._restorers:
@@ -85,6 +71,21 @@ class SavedState:
 
     def __exit__(self, *_: object) -> None:
         self.restore()
+
+
+def _restore_entries(parts: Parts, part: Part, saved: dict[Step, Any], iterators: dict[Step, Any]) -> None:
+    now = entries(part.thing)
+    changed = [
+        step for step in (*saved, *now.keys() - saved.keys()) if saved.get(step, MISSING) is not now.get(step, MISSING)
+    ]
+    counted = parts.counted(part, part.thing) if changed else {}
+    for step in changed:
+        old, new = saved.get(step, MISSING), now.get(step, MISSING)
+        was_just_made = isinstance(new, _KEPT) and (old is None or old is MISSING)
+        if not was_just_made and (step in counted or (new is MISSING and parts.names(step))):
+            put(part.thing, step, old)
+    for step, iterator in iterators.items():
+        put(part.thing, step, copy.deepcopy(iterator))
 
 
 def _copy_of_iterator(value: Any) -> Any:

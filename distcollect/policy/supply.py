@@ -200,8 +200,11 @@ class WeightSupply:
             if isinstance(source, Holdings)
             else Catalogue(forms=self.forms, aliases={uncompiled(name): name for name in self.forms})
         )
+        left_behind = source.left_behind() if isinstance(source, Holdings) else set()
         #: The fingerprint of each plain value as the workers got it, in the policy's pickle.
-        self._at_start = {path: plain.fingerprint(value) for path, value in self._own_values().items()}
+        self._at_start = {
+            path: plain.fingerprint(value) for path, value in self._own_values().items() if path[:-1] not in left_behind
+        }
         self._passed_in_eval_mode = source.in_eval_mode() if isinstance(source, Holdings) else set()
 
     @property

@@ -1,5 +1,6 @@
 """Policies in a module that workers import, and whose networks and settings are global variables."""
 
+import argparse
 import functools
 
 import torch
@@ -67,3 +68,12 @@ def shifted(td):
     if not _is_ready:
         _is_ready, _offset = True, lambda: 10.0
     return td.set("action", torch.tensor([shift + _offset()]))
+
+
+config = argparse.Namespace(shift=0.0)
+
+
+class Configured(Const):
+    def forward(self, observation):
+        self.shift = shift  # which does not make the module's variable of that name its own
+        return super().forward(observation) + config.shift + self.shift

@@ -254,13 +254,24 @@ def test_an_imported_modules_variable_is_pushed_but_its_own_state_is_not(kind, m
         assert acted(next(running)) == 11
 
 
+@both_kinds
+def test_an_object_in_an_imported_module_has_the_scripts_values_from_the_start(kind, monkeypatch):
+    monkeypatch.setattr(imported.config, "shift", 2.0)
+    with collector(kind, [Count], imported.Configured(), frames=1) as running:
+        assert acted(next(running)) == 2
+        monkeypatch.setattr(imported, "shift", 10.0)
+        running.update_policy_weights_()
+        assert acted(next(running)) == 12
+
+
 def test_a_replay_buffer_beside_the_network_is_not_pushed():
     class Agent:
         def __init__(self):
             self.net, self.memory, self.table = Const(), [], np.zeros(10_000)
+            self.earlier = collections.deque(Slotted() for _ in range(20_000))
 
         def act(self, td):
-            return td.set("action", self.net.train(False)(td["observation"]) + self.table[-1])
+            return td.set("action", self.net.train(False)(td["observation"]) + getattr(self, "table", None)[-1])
 
         def train(self, batch):
             self.memory += [np.ones(1000) for _ in range(100)]
