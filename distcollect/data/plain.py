@@ -1,6 +1,6 @@
 """Plain values: None, flags, numbers, text, bare arrays and tensors, and lists, tuples and dicts of them.
 
-The standard library's other containers count too, and so do the members of an `Enum`.
+The standard library's other containers count too, and so do the members of an `Enum` and JAX's arrays.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import collections
 import contextlib
 import enum
 import hashlib
+import importlib
 import pkgutil
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -34,6 +35,10 @@ def parts_of(value: Any) -> Collection[Any]:
     return parts
 
 
+def is_jax_array(value: Any) -> bool:
+    return type(value).__name__ == "ArrayImpl" and type(value).__module__.startswith("jaxlib")
+
+
 def is_plain(value: Any, *, weight_ids: Collection[int] = (), depth: int = 0) -> bool:
     """Whether `value` is plain. A parameter is not, and neither is a tensor whose id is among `weight_ids`."""
     cls = type(value)
@@ -48,7 +53,7 @@ def is_plain(value: Any, *, weight_ids: Collection[int] = (), depth: int = 0) ->
         return id(value) not in weight_ids
     if cls is np.ndarray or issubclass(cls, np.generic):
         return not value.dtype.hasobject
-    return issubclass(cls, enum.Enum) and is_plain(value.value)
+    return is_plain(value.value) if issubclass(cls, enum.Enum) else is_jax_array(value)
 
 
 def fingerprint(value: Any) -> Hashable:
@@ -61,7 +66,7 @@ def fingerprint(value: Any) -> Hashable:
         return cls, *(parts if {int, str}.issuperset(map(type, parts)) else map(fingerprint, parts))
     if cls is torch.Tensor:
         return cls, value.dtype, None if value.is_nested else value.shape, digest(value)
-    if cls is np.ndarray or issubclass(cls, np.generic):
+    if cls is np.ndarray or issubclass(cls, np.generic) or is_jax_array(value):
         return cls, value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     return cls, repr(value) if cls in (float, complex) else value  # NaN is unequal to itself
 
@@ -85,6 +90,8 @@ def encode(value: Any) -> Any:
         return "complex", value.real, value.imag
     if cls is bytes:
         return "bytes", _as_tensor(value)
+    if is_jax_array(value):
+        return "jax array", value.dtype.name, value.shape, _as_tensor(value.tobytes())
     dtype = np.lib.format.dtype_to_descr(value.dtype)
     return "array" if cls is np.ndarray else "numpy scalar", dtype, value.shape, _as_tensor(value.tobytes())
 
@@ -110,6 +117,9 @@ def decode(encoded: Any, *, like: Any = None, gpu: torch.device) -> Any:
         case "array" | "numpy scalar" as tag, dtype, shape, data:
             array = np.ndarray(shape, np.lib.format.descr_to_dtype(dtype), bytearray(data.numpy(force=True)))
             return array if tag == "array" else array[()]
+        case "jax array", dtype, shape, data:
+            jnp = importlib.import_module("jax.numpy")
+            return jnp.frombuffer(data.numpy(force=True).tobytes(), jnp.dtype(dtype)).reshape(shape)
         case "bytes", data:
             return data.numpy(force=True).tobytes()
         case "complex", real, imaginary:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import collections
 import functools
+import numbers
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,10 +22,18 @@ from distcollect.data import plain
 from distcollect.policy import networks as nets
 from distcollect.policy.entries import MISSING, Path, Step, entries, follow, items_of
 from distcollect.policy.finder import Format2Finder, ModuleFinder
+from distcollect.policy.hooks import acting_hooks
 from distcollect.policy.networks import Network, Networks
-from distcollect.policy.parts import Part, Parts
+from distcollect.policy.parts import Part, Parts, has_items, is_standard
 from distcollect.util import compat
-from distcollect.util.script import is_users_own
+from distcollect.util.generators import Generator
+
+_ADVICE = (
+    "and a push carries only weights and plain values: give the policy all its parts first, and choose among them by a "
+    "value, such as an index"
+)
+#: Tensors are pushed or refused by their names, and each worker has devices and generators of its own.
+_WITHOUT_KIND = (torch.Tensor, torch.device, Generator, np.random.Generator)
 
 
 @dataclass(kw_only=True)
@@ -52,6 +62,16 @@ class Holdings:
             for step, value in self.parts.counted(part, part.thing).items()
             if (kind := _kind(value)) is not None
         }
+        self._links = list(self._second_paths())
+        self._hooks = acting_hooks(self.networks())
+        #: The flags and caches of imported code, such as `_ready = False` and `_client = None`, that it sets itself.
+        self._own_flags = {
+            (part, step)
+            for part in self.parts.all
+            for step, value in (entries(part.thing).items() if part.is_imported else ())
+            if not isinstance(value, numbers.Real) or isinstance(value, bool)
+            if self.parts.assigns(part, step)
+        }
         if any(map(nn.parameter.is_lazy, self.tensors().values())):
             raise ValueError("policy has uninitialised lazy parameters: call it once before making the collector")
 
@@ -61,6 +81,15 @@ class Holdings:
                 is_reached = step in part.children or (id(value) in self.parts.paths and self.parts.names(step))
                 if is_reached and ModuleFinder(value).found:
                     yield Variable(owner=part.thing, step=step, value=value)
+
+    def _second_paths(self) -> Iterator[tuple[Part, Step, Part]]:
+        """The entries that the code reads and that lead to an object which is pushed by another path."""
+        for part in self.parts.all:
+            for step, child in part.children.items():
+                is_used = part.is_read and (self.parts.names(step) or step == "__self__" or has_items(part.thing))
+                can_change = not isinstance(child.thing, tuple | type | FunctionType | ModuleType)
+                if child.path != (*part.path, step) and is_used and can_change and not self.parts.assigns(part, step):
+                    yield part, step, child
 
     def _name_networks(self, found: Iterable[Network]) -> dict[str, Path | Network]:
         paths = self.parts.paths
@@ -134,11 +163,12 @@ class Holdings:
     def values(self) -> dict[Path, Any]:
         """Raises a `ValueError` if the script has changed something that acts and is no plain value.
 
-        Two things that the policy's own code assigns are each process's own, and so are left out: a variable of
-        imported code, and an activation that a call for the loss has left behind.
+        Two things that the policy's own code assigns are each process's own, and so are left out: a flag of imported
+        code, and an activation that a call for the loss has left behind.
         """
         found: dict[Path, Any] = {}
-        weight_ids = set(map(id, self.tensors().values()))
+        networks = self.networks()
+        weight_ids = set(map(id, nets.tensors_of(networks).values()))
         things = dict.fromkeys(self.parts.all[:1], self.policy)
         for part in self.parts.all:  # each comes after the one that holds it
             if (thing := things.get(part, MISSING)) is MISSING:
@@ -152,9 +182,15 @@ class Holdings:
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
                     self._require_same_kind(part, step, value)
-                elif not (self.parts.assigns(part, step) and (part.is_imported or _is_activation(value))):
+                elif (part, step) not in self._own_flags and not self._is_activation(part, step, value):
                     found[(*part.path, step)] = value
+                    self._kinds.pop((part, step), None)  # an object that was here cannot be brought back
+        self._require_same_links(things)
+        self._require_same_hooks(acting_hooks(networks))
         return found
+
+    def _is_activation(self, part: Part, step: Step, value: Any) -> bool:
+        return (self.parts.assigns(part, step) or self.parts.fills(part, step)) and _has_gradient(value)
 
     def left_behind(self) -> set[Path]:
         """The objects in variables of imported code, such as a `config`. A worker's own lack the script's changes."""
@@ -172,31 +208,44 @@ class Holdings:
         if is_used and _kind(value) != before and not self.parts.assigns(part, step):
             raise _changed((*part.path, step))
 
+    def _require_same_links(self, things: dict[Part, Any]) -> None:
+        for part, step, child in self._links:
+            value = follow(things.get(part, MISSING), step)
+            if value is not MISSING and value is not things.get(child, value) and not plain.is_plain(value):
+                raise _changed((*part.path, step))
+
+    def _require_same_hooks(self, hooks: collections.Counter[str]) -> None:
+        for name in (hooks - self._hooks) + (self._hooks - hooks):
+            raise ValueError(f"{name} has come or gone since the collector was made, {_ADVICE}")
+
 
 def format_path(path: Path) -> str:
     """A path as the script would write it, more or less."""
     return ".".join(str(step) for step in path if step not in ("__self__", "__func__", "__class__", "__wrapped__"))
 
 
-def _is_activation(value: Any) -> bool:
-    return getattr(value, "grad_fn", None) is not None or any(map(_is_activation, plain.parts_of(value)))
+def _has_gradient(value: Any) -> bool:
+    return getattr(value, "grad_fn", None) is not None or any(map(_has_gradient, plain.parts_of(value)))
 
 
 def _changed(path: Path) -> ValueError:
     return ValueError(
-        f"the policy's {format_path(path)!r} holds other code or networks than when the collector was made, and a push "
-        "carries only weights and plain values: give the policy all its parts first, and choose among them by a value"
+        f"the policy's {format_path(path)!r} holds other objects than when the collector was made, {_ADVICE}"
     )
 
 
 def _kind(value: Any, depth: int = 0) -> Hashable:
-    """What tells the code that `value` runs. It is None for data, and for a library's objects that cannot be called."""
+    """What tells the code that `value` runs. It is None for data, and for the standard library's files and such."""
     value = compat.uncompiled(value)
     if isinstance(value, dict | list | tuple | collections.deque):
         items: Collection[Any] = () if depth > 2 else items_of(value).values() if isinstance(value, dict) else value
         return tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None) or None
     if isinstance(value, FunctionType | MethodType):
         return getattr(value, "__code__", None)
-    if isinstance(value, nn.Parameter) or callable(value) or (is_users_own(type(value)) and not plain.is_plain(value)):
-        return getattr(value, "__qualname__", None) if isinstance(value, type | type(len)) else type(value).__qualname__
-    return None
+    cls = type(value)
+    if isinstance(value, nn.Parameter) or callable(value):
+        return getattr(value, "__qualname__", None) if isinstance(value, type | type(len)) else cls.__qualname__
+    if is_standard(cls) or isinstance(value, _WITHOUT_KIND) or plain.is_plain(value):
+        return None
+    is_hidden = cls.__eq__ is object.__eq__ and not hasattr(value, "__dict__") and not hasattr(cls, "__slots__")
+    return value if is_hidden else cls.__qualname__  # no push reaches the state of an object that is written in C

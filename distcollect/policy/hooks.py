@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import traceback
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
+from distcollect.policy.bytecode import returns_something
 from distcollect.policy.networks import Networks, modules_of
 from distcollect.util import compat
 
@@ -21,9 +24,16 @@ def hooks_of(networks: Networks) -> Iterator[tuple[str, Any]]:
 
 def hook_that_raised(error: BaseException, networks: Networks) -> str | None:
     running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    for name, hook in hooks_of(networks):
-        function = getattr(hook, "func", hook)  # that of a partial
-        function = function if inspect.isroutine(function) else type(function).__call__
-        if getattr(inspect.unwrap(function), "__code__", None) in running:
-            return name
-    return None
+    return next((name for name, hook in hooks_of(networks) if _code_of(hook) in running), None)
+
+
+def acting_hooks(networks: Networks) -> collections.Counter[str]:
+    """The hooks that may return another input or output for their module, by the words that name them."""
+    codes = ((name, _code_of(hook)) for name, hook in hooks_of(networks))
+    return collections.Counter(name for name, code in codes if code is None or returns_something(code))
+
+
+def _code_of(hook: Any) -> CodeType | None:
+    function = getattr(hook, "func", hook)  # that of a partial
+    function = function if inspect.isroutine(function) else type(function).__call__
+    return getattr(inspect.unwrap(function), "__code__", None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import dis
 import functools
 import inspect
 import io
@@ -12,16 +11,17 @@ import itertools
 import socket
 import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 from distcollect.data import plain
+from distcollect.policy import bytecode
 from distcollect.policy.entries import Path, Step, entries, global_variables, items_of, nested_code
 from distcollect.util import compat
 from distcollect.util.pickling import is_sent_by_name, uses_global_module
@@ -34,8 +34,6 @@ _NEVER_READ = {"train", "__init__", "__new__", "__post_init__", "__setstate__"}
 #: Names lead through most of a large library that is installed from its source. Only so many imported functions and
 #: classes, the nearest, are entered. `LocalActor` refuses a network that lies behind the others.
 _MOST_IMPORTED = 300
-#: The user's code may read any attribute through these.
-_REFLECTION = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 #: The standard library's classes that only hold things. Its others are loggers, queues, files and the like.
 _HOLDERS = (
     *(dict, list, tuple, collections.deque, collections.UserDict, collections.UserList),
@@ -57,6 +55,8 @@ class Part:
     #: Whether the policy's code names every step of `path`, or else may reach it in some other way.
     is_read: bool
     children: dict[Step, Part] = field(default_factory=dict)
+    #: Each part through which the policy's code reaches this one, with the step.
+    holders: list[tuple[Part, Step]] = field(default_factory=list, repr=False)
 
     @functools.cached_property
     def is_imported(self) -> bool:
@@ -84,9 +84,15 @@ class Parts:
         self._queue: collections.deque[tuple[Part | None, Step, Any]] = collections.deque()
         #: By name, the entries and the libraries' methods that wait until some code has that name.
         self._waiting: dict[Step, list[tuple[Part | None, Step, Any]]] = collections.defaultdict(list)
+        #: See `bytecode.uses`.
+        self._uses: set[tuple[str, str | None]] = {(bytecode.ANYTHING, name) for name in _IMPLICIT}
+        #: The user's methods whose names the code has, but perhaps for other objects: `td.update` is not the agent's.
+        self._methods: list[tuple[Part, Step, Any]] = []
         self._is_reading, self._imported = True, 0
         self._visit(policy, ())
         self._visit_queued()
+        while self._visit_called_methods():
+            self._visit_queued()
         self._is_reading = False
         for owner, step, value in itertools.chain.from_iterable(self._waiting.values()):
             if owner is not None and not isinstance(owner.thing, type | ModuleType) and _is_small(value):
@@ -112,11 +118,19 @@ class Parts:
 
     def assigns(self, part: Part, step: Step) -> bool:
         """Whether the policy's code assigns to this entry, as far as names tell."""
-        return step in self._assigned or (not part.is_imported and f"self.{step}" in self._assigned)
+        return _is_among(self._assigned, part, step)
+
+    def fills(self, part: Part, step: Step) -> bool:
+        """Whether it puts items into the container that this entry holds."""
+        return _is_among(self._filled, part, step)
 
     @functools.cached_property
     def _assigned(self) -> frozenset[str]:
-        return frozenset().union(*map(_assigned_in, self._code))
+        return frozenset().union(*map(bytecode.assigned, self._code))
+
+    @functools.cached_property
+    def _filled(self) -> frozenset[str]:
+        return frozenset().union(*map(bytecode.filled, self._code))
 
     def _needs_naming(self, part: Part, step: Step, value: Any) -> bool:
         """Whether the entry is one that code can only reach by a name, and none that was found so far does."""
@@ -131,10 +145,30 @@ class Parts:
             owner, step, value = self._queue.popleft()
             if owner is None:
                 self._read_library_method(value)
-            elif (child := self._visit(value, (*owner.path, step))) is not None:
-                owner.children[step] = child
+            elif isinstance(owner.thing, type) and (inspect.isroutine(value) or isinstance(value, property)):
+                self._methods.append((owner, step, value))
+            else:
+                self._visit_entry(owner, step, value)
 
-    def _visit(self, thing: Any, path: Path) -> Part | None:
+    def _visit_entry(self, owner: Part, step: Step, value: Any) -> None:
+        is_method = isinstance(owner.thing, type) or step == "__func__"
+        if (child := self._visit(value, (*owner.path, step), is_method=is_method)) is not None:
+            owner.children[step] = child
+            child.holders += [(owner, step)] if self._is_reading else []
+
+    def _visit_called_methods(self) -> bool:
+        """Visit those that the code may call on an object of their class. Returns whether there was one."""
+        methods, self._methods = self._methods, []
+        known_as = {owner: _known_as(owner) for owner in {owner for owner, _, _ in methods}}
+        for owner, step, value in methods:
+            names = known_as[owner]
+            if self._reflects or None in names or any((n, use) in self._uses for n in names for use in (step, None)):
+                self._visit_entry(owner, step, value)
+            else:
+                self._methods.append((owner, step, value))
+        return len(self._methods) < len(methods)
+
+    def _visit(self, thing: Any, path: Path, *, is_method: bool = False) -> Part | None:
         if id(thing) in self._by_id:
             return self._by_id[id(thing)]
         if isinstance(thing, nn.Module | nn.Parameter):
@@ -150,13 +184,16 @@ class Parts:
         self.all.append(part)
         original = compat.uncompiled(thing)
         if isinstance(original, FunctionType):
-            self._read(original.__code__, is_own=is_users_own(original))
+            self._read(original, is_own=is_users_own(original), is_method=is_method)
         elif isinstance(original, type):
             self._queue.extend((part, base.__name__, base) for base in original.__bases__)
             self._note_library_methods(original)
         elif not isinstance(original, ModuleType):
             self._queue.append((part, "__class__", type(original)))
             self._note_library_methods(type(original))
+        if isinstance(original, TensorDictModule) and isinstance(method := getattr(original, "method", None), str):
+            self._uses.add(("module", method))
+            self._note_names({method})
         is_namespace = isinstance(thing, type | ModuleType)
         for step, value in _entries(thing).items():
             if isinstance(thing, FunctionType) and not _has_own_variables(part) and not callable(value):
@@ -170,7 +207,7 @@ class Parts:
 
     def _note_library_methods(self, cls: type) -> None:
         for base in cls.__mro__ if self._is_reading else ():
-            if base not in self._classes and base is not nn.Module and not _is_standard(base):
+            if base not in self._classes and base is not nn.Module and not is_standard(base):
                 self._classes.add(base)
                 for name, member in () if is_users_own(base) else vars(base).items():
                     (self._queue if name in self._names else self._waiting[name]).append((None, name, member))
@@ -181,19 +218,43 @@ class Parts:
         if isinstance(member, FunctionType):
             for function in (member, inspect.unwrap(member)):
                 if isinstance(function, FunctionType):
-                    self._read(function.__code__, is_own=False)
+                    self._read(function, is_own=False, is_method=True)
 
-    def _read(self, code: CodeType, *, is_own: bool) -> None:
+    def _read(self, function: FunctionType, *, is_own: bool, is_method: bool) -> None:
         if not self._is_reading:
             return
-        for each in nested_code(code):
+        if not str(function.__module__).startswith("tensordict."):  # which only calls the module that it wraps
+            self._uses.update(bytecode.uses(function, is_method=is_method))
+        for each in nested_code(function.__code__):
             self._code[each] = None
+            self._reflects |= is_own and bytecode.reflects(each)
             texts = {constant for constant in each.co_consts if isinstance(constant, str)}
-            names = texts | (_loaded(each) if is_own else {*each.co_names, *each.co_freevars})
-            self._reflects |= is_own and _reflects(each)
-            for name in sorted(names - self._names - _NEVER_READ):
-                self._names.add(name)
-                self._queue.extend(self._waiting.pop(name, ()))
+            self._note_names(texts | (bytecode.loaded(each) if is_own else {*each.co_names, *each.co_freevars}))
+
+    def _note_names(self, names: set[str]) -> None:
+        for name in sorted(names - self._names - _NEVER_READ):
+            self._names.add(name)
+            self._queue.extend(self._waiting.pop(name, ()))
+
+
+def _known_as(part: Part) -> set[Step | None]:
+    """The names by which code may refer to this object, or to this class and its objects. None is for an item."""
+    cls = part.thing if isinstance(part.thing, type) else type(compat.uncompiled(part.thing))
+    names: set[Step | None] = {bytecode.ANYTHING, *(base.__name__ for base in cls.__mro__)}
+    for owner, step in part.holders:
+        is_base = isinstance(owner.thing, type) and any(base is part.thing for base in owner.thing.__bases__)
+        names |= _known_as(owner) if is_base or step == "__class__" else set()
+        names.add(None if has_items(owner.thing) else step)
+    return names
+
+
+def has_items(thing: Any) -> bool:
+    """Whether code reaches what `thing` holds without naming it."""
+    return isinstance(thing, functools.partial) or hasattr(type(thing), "__getitem__")
+
+
+def _is_among(names: frozenset[str], part: Part, step: Step) -> bool:
+    return step in names or (not part.is_imported and f"self.{step}" in names)
 
 
 def _entries(thing: Any) -> dict[Step, Any]:
@@ -224,61 +285,22 @@ def _is_entered(thing: Any) -> bool:
         return False
     if isinstance(thing, nn.Module) or is_users_own(cls):
         return True
-    if _is_standard(cls):
+    if is_standard(cls):
         return "__wrapped__" in entries(thing)  # as for `functools.cache`
     is_ours = cls.__module__.startswith("distcollect.")
     return not is_ours and not any(isinstance(value, RESOURCES) for value in entries(thing).values())
 
 
-def _is_standard(cls: type) -> bool:
+def is_standard(cls: type) -> bool:
     return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_small(value: Any, depth: int = 0) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size() <= _SMALL_BYTES
-    if isinstance(value, np.ndarray):
-        return value.nbytes <= _SMALL_BYTES
+    if isinstance(value, np.ndarray) or plain.is_jax_array(value):
+        return bool(value.nbytes <= _SMALL_BYTES)
     value = items_of(value) if isinstance(value, dict) and type(value) is not dict else value
     if isinstance(value, dict | list | tuple | set | collections.deque) and (len(value) > _SMALL_ITEMS or depth > 2):
         return False
     return all(_is_small(part, depth + 1) for part in plain.parts_of(value))
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    return (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
-
-
-@functools.lru_cache(maxsize=4096)
-def _loaded(code: CodeType) -> frozenset[str]:
-    """The variables and attributes that `code` reads. A list that it only appends to, such as a log, is not read."""
-    return frozenset(
-        name
-        for load, following in itertools.pairwise(_instructions(code))
-        if load.opname.startswith("LOAD_") and load.opname != "LOAD_CLOSURE" and following.argval != "append"
-        for name in (load.argval if isinstance(load.argval, tuple) else [load.argval])
-        if isinstance(name, str)
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _reflects(code: CodeType) -> bool:
-    """Whether `code` may read attributes that it does not name. `getattr(self, "name", None)` names one."""
-    steps = [each for each in _instructions(code) if each.opname not in ("LOAD_ATTR", "PUSH_NULL")]
-    for place, each in enumerate(steps):
-        if each.opname == "LOAD_GLOBAL" and each.argval == "getattr":
-            name, after = (step.opname for step in (*steps, each, each)[place + 2 : place + 4])
-            if name != "LOAD_CONST" or not ("CONST" in after or "CALL" in after):
-                return True
-    return not _REFLECTION.isdisjoint(_loaded(code))
-
-
-@functools.lru_cache(maxsize=4096)
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    """Such as "total" for a global variable or for `config.total`, and "self.total"."""
-    return frozenset(
-        f"self.{store.argval}" if store.opname == "STORE_ATTR" and before.argval == "self" else store.argval
-        for before, store in itertools.pairwise(_instructions(code))
-        if store.opname in ("STORE_ATTR", "STORE_GLOBAL")
-        or (store.opname == "STORE_DEREF" and store.argval in code.co_freevars)
-    )

@@ -222,6 +222,12 @@ class WeightSupply:
         tensors, forms = self._own_tensors(), self.forms
         if tensors.keys() == forms.keys() and all(forms[name].is_dense_like(each) for name, each in tensors.items()):
             return {name: (tensor, forms[name]) for name, tensor in tensors.items()}  # the usual case, kept quick
+        self._own_values()  # which may name the attribute that has changed
+        if self._built is None and (unknown := tensors.keys() - forms.keys()) | (forms.keys() - tensors.keys()):
+            raise _misfit(
+                f"missing {some_names(forms.keys() - tensors.keys())}, unknown {some_names(unknown)}, since it holds "
+                "other networks than when the collector was made"
+            )
         return self._checked(tensors, Catalogue(forms=forms), required=self._required)
 
     def given(self, weights: Any, *, strict: bool, must_be_complete: bool) -> Supplied:

@@ -1,9 +1,10 @@
 """Finds the settings that the script has changed in the user's modules, as by `config.LEVEL = 2`.
 
 A *setting* is a name that a module, or a class in it, binds once to a literal, and that the module's own code never
-changes. So is a name that imports a setting. All else is the module's state, or is computed on import, and each
-process has its own. An installed library's setting counts only if the script names it in an assignment. So does any
-function that the script has replaced with one of its own.
+changes. So is a name that imports a setting, and such an attribute of an object that the module makes once, as by
+`cfg = Config(level=1)`. All else is the module's state, or is computed on import, and each process has its own. An
+installed library's setting counts only if the script names it in an assignment. So does any other attribute of such an
+object, and any function that the script has replaced with one of its own.
 """
 
 from __future__ import annotations
@@ -20,14 +21,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from distcollect.util.assignments import assignments, resolve
+from distcollect.util.object_settings import attributes_of_objects
 from distcollect.util.pickling import serialize
 from distcollect.util.script import is_users_file, running_files
 from distcollect.util.sent_settings import SentSetting, find_owner, received
-from distcollect.util.source_names import Change, ClassPath, SourceNames, read_names
+from distcollect.util.source_names import NO_LITERAL, Change, ClassPath, SourceNames, read_names
 
 _CONTAINERS = (dict, list, set)
-#: In the place of the literal of a function, or of a setting that a class only inherits.
-_NO_LITERAL = object()
 _OWN_CLASS = ("cls", "type(self)", "self.__class__")
 
 
@@ -52,7 +52,8 @@ class _File:
         if not change.owner:
             return not change.rebinds and self.variables.get(change.name) is setting.value
         owners_name = (setting.module, *setting.classes)[-1].rpartition(".")[2]
-        return change.owner.rpartition(".")[2] == owners_name or resolve(change.owner, self.variables) is setting.owner
+        owner = self.variables.get(change.owner, resolve(change.owner, self.variables))
+        return change.owner.rpartition(".")[2] == owners_name or owner is setting.owner
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,7 +62,7 @@ class _Setting:
 
     module: str
     classes: ClassPath = ()
-    #: The module, or the class.
+    #: The module, the class or the object.
     owner: Any
     name: str
     literal: Any
@@ -121,15 +122,15 @@ class _Modules:
             for each in (*self._patches(), *of_modules, *self._of_classes())
             if (each.module, each.classes, each.name) in named
             # Otherwise its library has changed it, or a metaclass has set it on import.
-            or (each.module not in self._libraries and each.literal is not _NO_LITERAL)
-        ]
+            or (each.module not in self._libraries and each.literal is not NO_LITERAL)
+        ] + list(self._of_objects())
 
     def _patches(self) -> Iterator[_Setting]:
         for each in self._assigned:
             if each.is_patch and each.module in self._files:
                 owner = find_owner(sys.modules[each.module], each.classes)
                 yield _Setting(
-                    module=each.module, classes=each.classes, owner=owner, name=each.name, literal=_NO_LITERAL
+                    module=each.module, classes=each.classes, owner=owner, name=each.name, literal=NO_LITERAL
                 )
 
     def _of_module(self, module: str) -> dict[str, _Setting]:
@@ -158,10 +159,20 @@ class _Modules:
         for module, path, cls in classes:
             inherited = {name for base in cls.__mro__[1:] for name in literals.get(id(base), ())}
             unbound = inherited - self._files[module].names.bindings[path].keys()
-            for name, literal in (dict.fromkeys(sorted(unbound), _NO_LITERAL) | literals[id(cls)]).items():
+            for name, literal in (dict.fromkeys(sorted(unbound), NO_LITERAL) | literals[id(cls)]).items():
                 # A named tuple, or a dataclass with slots, puts a descriptor in the place of a default.
                 if name in vars(cls) and not inspect.isdatadescriptor(vars(cls)[name]):
                     yield _Setting(module=module, classes=path, owner=cls, name=name, literal=literal)
+
+    def _of_objects(self) -> Iterator[_Setting]:
+        own = {name: file.names for name, file in self._files.items() if name not in self._libraries}
+        for module, names in own.items():
+            for each in attributes_of_objects(self._files[module].variables, names, own=own):
+                setting = _Setting(
+                    module=module, classes=each.path, owner=each.owner, name=each.name, literal=each.literal
+                )
+                if each.literal is not NO_LITERAL or any(file.changes_of(setting) for file in self._running):
+                    yield setting
 
     def must_travel(self, setting: _Setting) -> bool:
         if not setting.is_changed or (setting.origin is not None and setting.value is setting.origin.value):
@@ -172,6 +183,8 @@ class _Modules:
         return [change for file in (*self._running, *self._files.values()) for change in file.changes_of(setting)]
 
     def _is_state(self, setting: _Setting) -> bool:
+        if not isinstance(setting.owner, type | ModuleType):  # `attributes_of_objects` has left its state out
+            return False
         if setting.classes:
             modules = {base.__module__ for base in setting.owner.__mro__} & self._files.keys()
             return any(self._changes_class(module, setting) for module in {setting.module, *modules})
@@ -216,7 +229,7 @@ class _Modules:
             if str(each) == str(sent):  # only the script's own process can tell
                 sent = replace(sent, is_in_place=each.is_in_place, imported_before=each.imported_before)
         try:
-            value = _under_own_name(setting.value) if setting.literal is _NO_LITERAL else setting.value
+            value = _under_own_name(setting.value) if setting.literal is NO_LITERAL else setting.value
             return replace(sent, pickled=serialize(f"the setting {sent}, which the script has changed,", value))
         except TypeError as error:  # which matters only to a worker that imports the module
             return replace(sent, error=str(error))

@@ -25,7 +25,7 @@ class SentSetting:
     """A changed setting, on its way to a worker."""
 
     module: str
-    #: The classes around it, outermost first.
+    #: The classes or objects around it, outermost first.
     classes: tuple[str, ...]
     name: str
     #: Whether its list, dict or set was edited, so that whatever else holds that sees the change.
@@ -130,11 +130,11 @@ def turn_switches() -> None:
 
 
 def find_owner(module: ModuleType, classes: Sequence[str]) -> Any:
-    """The class with this path in `module`, the module itself for an empty path, or None."""
+    """The class or object with this path in `module`, the module itself for an empty path, or None."""
     owner: Any = module
     for name in classes:
         owner = vars(owner).get(name)
-        if not issubclass(type(owner), type):
+        if not type(owner).__dictoffset__:  # it has no `__dict__`
             return None
     return owner
 

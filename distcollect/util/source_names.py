@@ -15,6 +15,9 @@ from typing import Any
 #: The classes around a name, outermost first. It is empty for a name of the module itself.
 ClassPath = tuple[str, ...]
 
+#: In the place of the literal of a name that is bound to none, such as a function or what a class only inherits.
+NO_LITERAL = object()
+
 _Reference = ast.Name | ast.Attribute
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -74,6 +77,13 @@ class SourceNames:
         #: The same scopes' names that are bound once, to a literal.
         self.literals: dict[ClassPath, dict[str, Any]] = {}
         self._read_literals(module, classes=())
+        #: The module's names that are bound once, as by `cfg = Config(level=1)`, each with the call.
+        self.calls = {
+            name: value
+            for node in nodes
+            for name, value in _assignments(node)
+            if isinstance(value, ast.Call) and self.bindings[()][name] == 1
+        }
 
     def _parse(self) -> ast.Module:
         with warnings.catch_warnings():
@@ -207,7 +217,15 @@ def _assignments(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _literals(node: ast.AST) -> Iterator[tuple[str, Any]]:
-    for name, value in _assignments(node):
+    return _evaluated(_assignments(node))
+
+
+def literal_keywords(call: ast.Call) -> dict[str, Any]:
+    return dict(_evaluated((keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg))
+
+
+def _evaluated(pairs: Iterable[tuple[str, ast.expr]]) -> Iterator[tuple[str, Any]]:
+    for name, value in pairs:
         if not name.endswith("__") and all(map(_is_part_of_literal, ast.walk(value))):
             try:
                 literal = eval(compile(ast.Expression(value), "<literal>", "eval"), dict(_LITERAL_TYPES))

@@ -128,6 +128,30 @@ REGISTERS = (
     "import cfg\nassert {0!r} not in cfg.NAMES\ncfg.NAMES.append({0!r})\nclass Env: pass\ncfg.CLASSES[{0!r}] = Env"
 )
 
+OBJECTS = """
+import argparse, dataclasses, os
+
+@dataclasses.dataclass
+class Env:
+    level: int = 1
+
+@dataclasses.dataclass
+class Config:
+    speed: int = 1
+    size: int = 1
+    pid: int = 0
+    env: Env = dataclasses.field(default_factory=Env)
+
+class Solver:
+    is_ready = False
+    def start(self):
+        was_ready, self.is_ready = self.is_ready, True
+        return was_ready
+
+cfg, solver = Config(size=5, pid=os.getpid()), Solver()
+args = argparse.Namespace(rate=1, goals=[1])
+"""
+
 #: The script, what the env looks at, the modules, and what a plain loop sees.
 CASES = {
     "kinds of literal": (
@@ -160,6 +184,15 @@ CASES = {
         "cfg.Pair().left, cfg.Slotted().size",
         {"cfg.py": CLASSES},
         (2, [1, 2], 3, 4, 1, 1, 1),
+    ),
+    "attributes of an object": (
+        "import conf, user, threading; from conf import cfg as c; c.env.level = 2; conf.solver.log = threading.Lock()\n"
+        "for pair in {'speed': 3, 'size': 1}.items(): setattr(c, *pair)\n"
+        "vars(conf.args).update(rate=4); conf.args.goals.append(2)",
+        "user.cfg.env.level, user.cfg.speed, user.cfg.size, vars(conf.args), "
+        "user.cfg.pid == conf.os.getpid(), conf.solver.start()",
+        {"conf.py": OBJECTS, "user.py": "from conf import cfg"},
+        (2, 3, 1, {"rate": 4, "goals": [1, 2]}, True, False),
     ),
     "imported by name before and after": (
         "import cfg, early; setattr(cfg, 'LEVEL', 2); import late, star",

@@ -77,3 +77,49 @@ class Configured(Const):
     def forward(self, observation):
         self.shift = shift  # which does not make the module's variable of that name its own
         return super().forward(observation) + config.shift + self.shift
+
+
+rate = 0.0
+
+
+def decays(td):
+    global rate
+    rate /= 2
+    return td.set("action", torch.tensor([rate]))
+
+
+class Schedule:
+    shift = 0.0
+    is_late = False
+
+
+class Norm:
+    def __call__(self, x):
+        self.update(x)
+        return x
+
+    def update(self, x):
+        pass
+
+
+class Agent(Const):
+    """Its `update` and its `sample` do not act, although acting code calls those of other objects."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.memory, self.log_alpha, self.alpha = Norm(), [], torch.nn.Parameter(torch.zeros(1)), 0.0
+
+    def forward(self, observation):
+        noise = torch.distributions.Normal(0.0, 1.0).sample() * 0
+        return super().forward(self.norm(observation)) + noise + self.alpha + Schedule.shift + 100 * Schedule.is_late
+
+    def act(self, td):
+        return td.update({"action": self.forward(td["observation"])})
+
+    def sample(self):
+        return self.memory[-1]
+
+    def update(self):
+        self.memory += [argparse.Namespace(step=Norm()) for _ in range(100)] + [Norm()]
+        self.alpha = self.log_alpha.exp()
+        Schedule.shift, Schedule.is_late = 10.0, True

@@ -2,11 +2,14 @@
 
 import io
 import threading
+import types
 
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
+from torch.distributions import Normal, Uniform
 
 import distcollect as dc
 from tests.fakes import Const, Count
@@ -115,13 +118,89 @@ def test_a_network_or_function_that_comes_after_the_collector_is_refused_by_name
         policy.unused = [Const()]
         running.update_policy_weights_()
         policy.squash = nn.Tanh()
-        with pytest.raises(ValueError, match="the policy's 'squash' holds other code or networks"):
+        with pytest.raises(ValueError, match="the policy's 'squash' holds other objects"):
             running.update_policy_weights_()
         policy.squash = nn.Identity()
         policy.opponents.append(Const(2.0))
-        with pytest.raises(ValueError, match="the policy's 'opponents' holds other code or networks"):
+        with pytest.raises(ValueError, match="the policy's 'opponents' holds other objects"):
             running.update_policy_weights_()
         assert acted(next(running)) == 1
+
+
+class Chooses(Const):
+    def __init__(self, make, hold):
+        super().__init__()
+        self.first, self.second = make(), make()
+        self.pool = hold([make(), make()])
+        self.current, self.drawn = self.first, self.pool[0]
+
+    def forward(self, observation):
+        return self.first.weight + self.current.weight + self.drawn.weight + super().forward(observation)
+
+
+@pytest.mark.parametrize(
+    ("make", "hold"), [(Const, nn.ModuleList), (Const, list), (lambda: types.SimpleNamespace(weight=0.0), list)]
+)
+def test_an_attribute_that_points_to_another_of_the_policys_parts_is_pushed_or_refused(make, hold):
+    with collector("in-process", Count, policy := Chooses(make, hold), frames=1) as running:
+        policy.current = policy.second
+        with pytest.raises(ValueError, match=r"the policy's '(current|first)' holds other objects"):
+            running.update_policy_weights_()
+        policy.first = policy.current = make()
+        running.update_policy_weights_()
+        policy.drawn = policy.pool[1]
+        if make is Const:
+            with pytest.raises(ValueError, match=r"(pool.0' holds other objects|pool.1.weight.* holds other networks)"):
+                running.update_policy_weights_()
+        else:
+            policy.drawn.weight = 2.0
+            running.update_policy_weights_()
+            assert acted(next(running)) == 2
+
+
+@pytest.mark.parametrize(
+    ("at_first", "later"),
+    [
+        (None, [Normal(0.0, 1.0)]),
+        (Normal(0.0, 1.0), [Uniform(0.0, 1.0)]),
+        (noise := Normal(0.0, 1.0), [None, noise]),
+        (np.broadcast(1), [np.broadcast(2)]),  # whose state is hidden in C, as a fitted tree's is
+    ],
+)
+def test_a_librarys_object_that_no_push_can_carry_is_refused(at_first, later):
+    class Noisy(Const):
+        def forward(self, observation):
+            return super().forward(observation) + (self.noise is None)
+
+    policy = Noisy()
+    policy.noise = at_first
+    with collector("in-process", Count, policy, frames=1) as running:
+        for policy.noise in later[:-1]:
+            running.update_policy_weights_()
+            assert acted(next(running)) == 1
+        policy.noise = later[-1]
+        with pytest.raises(ValueError, match="the policy's 'noise' holds other objects"):
+            running.update_policy_weights_()
+
+
+def test_a_hook_that_comes_or_goes_after_the_collector_is_refused_unless_it_returns_nothing():
+    def logs(module, inputs, output):
+        if output is None:
+            return
+        print(output)
+
+    policy = nn.Sequential(Const(1.0), nn.Identity())
+    first = policy[0].register_forward_hook(doubles)
+    with collector("in-process", Count, policy, frames=1) as running:
+        policy.register_forward_hook(logs)
+        running.update_policy_weights_()
+        with policy[1].register_forward_hook(doubles), pytest.raises(ValueError, match="doubles of '1' has come"):
+            running.update_policy_weights_()
+        running.update_policy_weights_()
+        first.remove()
+        with pytest.raises(ValueError, match="the forward hook doubles of '0' has come or gone"):
+            running.update_policy_weights_()
+        assert acted(next(running)) == 2
 
 
 def scripts_policy(*lines, actor=0.0, critic=0.0):

@@ -12,6 +12,8 @@ import types
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 import distcollect as dc
@@ -284,16 +286,150 @@ def test_a_replay_buffer_beside_the_network_is_not_pushed():
         assert list(running.state_dict()["policy_values"]) == [("__self__", "table")]
 
 
+AGENTS = {
+    "module": lambda agent: agent,
+    "method": lambda agent: agent.act,
+    "closure": lambda agent: lambda td: agent.act(td),
+    "wrapped": lambda agent: TensorDictModule(agent, ["observation"], ["action"]),
+}
+
+
+@pytest.mark.parametrize("form", AGENTS)
+def test_a_method_that_trains_does_not_act_although_it_has_the_name_of_one_that_does(form, monkeypatch):
+    monkeypatch.setattr(imported.Schedule, "shift", 0.0)
+    monkeypatch.setattr(imported.Schedule, "is_late", False)
+    with collector("dist-sync", [Count], AGENTS[form](agent := imported.Agent()), frames=1) as running:
+        assert acted(next(running)) == 0
+        agent.update()
+        running.update_policy_weights_()
+        assert acted(next(running)) == 111
+        assert {path[-1] for path in running.state_dict()["policy_values"]} == {"alpha", "shift", "is_late"}
+
+
+class Table:
+    def __init__(self):
+        self.rows = np.zeros(10_000, np.float32)
+
+    def get(self):
+        return self.rows[-1]
+
+    def by_itself(self):
+        return sum(self.get() for _ in range(1))
+
+    def by_a_helper(self):
+        return (lambda table: table.get())(self)
+
+    def as_tensor(self):
+        return torch.tensor(self.get())
+
+    last = property(get)
+
+
+class Derived(Table):
+    def by_itself(self):
+        return super().get()
+
+
+WAYS_TO_A_METHOD = {
+    "variable": lambda table: lambda: table.get(),
+    "default": lambda table: lambda table=table: table.get(),
+    "local variable": lambda table: lambda: [each := table, each.get()][-1],
+    "list": lambda table: (lambda tables: lambda: tables[0].get())([table]),
+    "attribute": lambda table: (lambda held: lambda: held.table.get())(types.SimpleNamespace(table=table)),
+    "partial": lambda table: functools.partial(lambda each: each.get(), table),
+    "self": lambda table: table.by_itself,
+    "self as an argument": lambda table: table.by_a_helper,
+    "function bound later": lambda table: types.MethodType(lambda each: each.get(), table),
+    "class": lambda table: lambda: Table.get(table),
+    "property": lambda table: lambda: table.last,
+    "named method": lambda table: (lambda wrapped: lambda: wrapped(TensorDict())["row"])(
+        TensorDictModule(table, [], ["row"], method="as_tensor")
+    ),
+    "text": lambda table: lambda: getattr(table, "last", None),
+}
+
+
+@pytest.mark.parametrize("cls", [Table, Derived])
+@pytest.mark.parametrize("way", WAYS_TO_A_METHOD)
+def test_a_large_value_is_pushed_however_the_method_that_reads_it_is_reached(way, cls):
+    net, read = Const(), WAYS_TO_A_METHOD[way](table := cls())
+
+    def policy(td):
+        return td.set("action", net(td["observation"]) + read())
+
+    with collector("in-process", Count, policy, frames=1) as running:
+        table.rows = table.rows + 2
+        assert acted(next(running)) == 2
+        assert [path[-1] for path in running.state_dict()["policy_values"]] == ["rows"]
+
+
+def test_a_number_in_an_imported_module_is_pushed_although_the_policy_changes_it_too(monkeypatch):
+    monkeypatch.setattr(imported, "rate", 0.0)
+    with collector("dist-sync", [Count], imported.decays, frames=2) as running:
+        next(running)
+        imported.rate = 8.0
+        running.update_policy_weights_()
+        assert values(next(running), "action") == [4, 2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax_arrays_are_pushed_and_saved(dtype):
+    import jax.numpy as jnp
+
+    def make(value):
+        params = {"weights": jnp.full((2000,), value, dtype)}
+
+        def policy(td):
+            assert params["weights"].dtype == dtype and params["weights"].at
+            return td.set("action", torch.tensor([float(params["weights"][-1])]))
+
+        return policy, params
+
+    policy, params = make(0)
+    with collector("dist-sync", [Count], policy, frames=1) as running:
+        next(running)
+        params["weights"] += 3
+        running.update_policy_weights_()
+        assert acted(next(running)) == 3
+        state = through_a_file(running.state_dict())
+    with collector("in-process", Count, make(0)[0], frames=1) as running:
+        running.load_state_dict(state)
+        assert acted(next(running)) == 3
+
+
+class Recurrent(Const):
+    hidden = 0
+
+    def forward(self, observation):
+        self.hidden = self.hidden + super().forward(observation)
+        return self.hidden
+
+
+class WithAHistory(Const):
+    def __init__(self, value):
+        super().__init__(value)
+        self.history = collections.deque(maxlen=8)
+
+    def forward(self, observation):
+        self.history.append(super().forward(observation))
+        return sum(self.history)
+
+
+class WithADict(Const):
+    def __init__(self, value):
+        super().__init__(value)
+        self.state = {"hidden": 0}
+
+    def forward(self, observation):
+        self.state["hidden"] = self.state["hidden"] + super().forward(observation)
+        return self.state["hidden"]
+
+
 @both_kinds
-def test_the_state_that_a_call_for_the_loss_leaves_behind_stays_in_the_learner(kind):
-    class Recurrent(Const):
-        hidden = 0
-
-        def forward(self, observation):
-            self.hidden = self.hidden + super().forward(observation)
-            return self.hidden
-
-    with collector(kind, [Count], policy := Recurrent(1.0), frames=2) as running:
+@pytest.mark.parametrize("cls", [Recurrent, WithAHistory, WithADict])
+def test_the_state_that_a_call_for_the_loss_leaves_behind_stays_in_the_learner(cls, kind):
+    with collector(kind, [Count], policy := cls(1.0), frames=2) as running:
         assert values(next(running), "action") == [1, 2]
         policy(torch.ones(512, 1)).sum().backward()
         running.update_policy_weights_()
