@@ -35,6 +35,11 @@ def parts_of(value: Any) -> Collection[Any]:
     return parts
 
 
+def are_scalars(parts: Collection[Any]) -> bool:
+    """Such as the words and numbers of a vocabulary, which this tells in far less time than a call for each."""
+    return _SCALARS.issuperset(map(type, parts))
+
+
 def is_jax_array(value: Any) -> bool:
     return type(value).__name__ == "ArrayImpl" and type(value).__module__.startswith("jaxlib")
 
@@ -46,7 +51,7 @@ def is_plain(value: Any, *, weight_ids: Collection[int] = (), depth: int = 0) ->
         return True
     if cls in _CONTAINERS:
         parts = parts_of(value)
-        if _SCALARS.issuperset(map(type, parts)):  # as a vocabulary is, in far less time
+        if are_scalars(parts):
             return True
         return depth < _DEEPEST and all(is_plain(part, weight_ids=weight_ids, depth=depth + 1) for part in parts)
     if cls is torch.Tensor:

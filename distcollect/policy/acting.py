@@ -31,6 +31,9 @@ from distcollect.util.pickling import serialize
 from distcollect.util.seeding import seed_globals
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+#: A container that is pushed with more items is a table, such as one of Q values, and counts as weights. Checking it
+#: after each group would take longer than the group.
+_TABLE_ITEMS = 1024
 
 
 class ActingPolicy:
@@ -189,12 +192,12 @@ class ActingPolicy:
 
     @functools.cached_property
     def _as_pushed(self) -> SavedState:
-        return SavedState(self._parts)
+        return SavedState(self._parts, most_items=_TABLE_ITEMS)
 
     def leaving_no_trace(self) -> SavedState:
         """A context after which the policy is as it was before, which is as it was pushed if it always acts in one."""
         if self._shared:  # which the script may have changed since
-            return SavedState(self._parts)
+            return SavedState(self._parts, most_items=_TABLE_ITEMS)
         return self._as_pushed
 
 

@@ -26,10 +26,13 @@ _KEPT = (Generator, np.random.Generator, *RESOURCES)
 
 
 class SavedState:
-    """As a context, it restores the state on the way out. It copies no parameter, and no array over `most_bytes`."""
+    """As a context, it restores the state on the way out.
 
-    def __init__(self, parts: Parts, *, most_bytes: float = math.inf) -> None:
-        self._most_bytes = most_bytes
+    It copies no parameter, no array over `most_bytes`, and no container over `most_items`.
+    """
+
+    def __init__(self, parts: Parts, *, most_bytes: float = math.inf, most_items: float = math.inf) -> None:
+        self._most_bytes, self._most_items = most_bytes, most_items
         self._restorers: list[Callable[[], None]] = []
         self._seen: set[int] = set()
         for part in parts.all:
@@ -45,9 +48,11 @@ class SavedState:
                 self._save_value(buffer)
 
     def _save_value(self, value: Any) -> None:
-        if id(value) in self._seen:
+        if id(value) in self._seen or plain.are_scalars([value]):
             return
         self._seen.add(id(value))
+        if isinstance(value, dict | list | tuple | set | frozenset) and len(value) > self._most_items:
+            return
         if isinstance(value, torch.Tensor):
             is_too_large = value.numel() * value.element_size() > self._most_bytes
             if not (isinstance(value, nn.Parameter) or value.is_meta or is_too_large):
@@ -56,10 +61,9 @@ class SavedState:
             if value.flags.writeable and value.nbytes <= self._most_bytes:
                 self._restorers.append(functools.partial(np.copyto, value, value.copy()))
         elif isinstance(value, dict | list | set | collections.deque):
-            items = items_of(value) if isinstance(value, dict) else list(value)
-            self._restorers.append(functools.partial(_refill, value, items))
-        for part in plain.parts_of(value):
-            if not isinstance(part, str | int | float):
+            self._restorers.append(functools.partial(_refill, value, _contents(value)))
+        if not plain.are_scalars(parts := plain.parts_of(value)):
+            for part in parts:
                 self._save_value(part)
 
     def restore(self) -> None:
@@ -102,17 +106,22 @@ def _restore_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
         overwrite(tensor, saved, saved.device)
 
 
-def _refill(container: Any, items: Any) -> None:
-    now, saved = _contents(container), _contents(items)
+def _refill(container: Any, saved: list[Any]) -> None:
+    now = _contents(container)
     if len(now) == len(saved) and all(map(operator.is_, now, saved)):
         return
     container.clear()
     if isinstance(container, dict):
-        for key, value in items.items():  # a `Counter`'s own `update` would add
+        count = len(saved) // 2
+        for key, value in zip(saved[:count], saved[count:], strict=True):  # a `Counter`'s own `update` would add
             container[key] = value
     else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+        (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-def _contents(container: Any) -> Any:
-    return plain.parts_of(items_of(container)) if isinstance(container, dict) else container
+def _contents(container: Any) -> list[Any]:
+    """Those of a dict are its keys, and then its values."""
+    if not isinstance(container, dict):
+        return list(container)
+    items = container if type(container) is dict else items_of(container)
+    return [*items, *items.values()]

@@ -139,3 +139,17 @@ def test_weights_are_not_copied_and_a_log_and_the_stepped_env_keep_their_state()
 
     with episode_collector("in-process", Count, tells_the_address, episodes=3) as running:
         assert len(set(values(next(running), "address"))) == 1
+
+
+@both_kinds
+def test_a_table_counts_as_weights_and_a_large_array_does_not(kind):
+    visits, stack = dict.fromkeys(range(1025), 0), np.zeros(1_000_000)
+
+    def policy(td):
+        visits[0] += 1
+        stack[0] += 1
+        return td.set("action", torch.tensor([float(stack[0])])).set("visits", torch.tensor(visits[0]))
+
+    with episode_collector(kind, [Count], policy, episodes=2) as running:
+        batch = next(running)
+    assert values(batch, "action") == [1, 2, 3] * 2 and values(batch, "visits") == [1, 2, 3, 4, 5, 6]
