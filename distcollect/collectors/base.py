@@ -260,7 +260,7 @@ class BaseCollector:
 
         The latest call of each name is repeated on replacements and added nodes before their first step, in the order
         of use, and is saved in `state_dict()` for a resume. The name includes the call's keywords, and the first
-        argument of `set_wrapper_attr` and `set_attr`. A call that raises is not kept.
+        argument of `set_wrapper_attr`, `set_attr` and `call`. A call that raises is not kept.
 
         Args:
             name: The method.

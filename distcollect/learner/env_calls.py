@@ -14,8 +14,10 @@ from distcollect.util.errors import WorkerError
 
 def setting_name(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The name under which a call of `configure_env` displaces earlier ones: what it sets, less the values."""
-    if method in ("set_wrapper_attr", "set_attr"):
-        return f"{method}({args[0] if args else kwargs.get('name')})"
+    if method == "call" and args:  # a vector env passes it on
+        return f"call({setting_name(str(args[0]), args[1:], kwargs)})"
+    if method in ("set_wrapper_attr", "set_attr") and args:
+        return f"{method}({args[0]})"
     return f"{method}({', '.join(f'{keyword}=' for keyword in sorted(kwargs))})" if kwargs else method
 
 

@@ -71,3 +71,18 @@ def test_each_setting_of_one_method_is_repeated_in_the_order_of_use(kind):
         running.load_state_dict(state)
         assert [running.call_env(name) for name in ("gravity", "length", "tau", "masspole")] == [[20], [2], [0.5], [4]]
     assert len(state["env_configuration"]) == 6
+
+
+def test_each_method_that_is_reached_through_a_vector_envs_call_is_repeated():
+    def make():
+        return gymnasium.make_vec("CartPole-v1", 1, vectorization_mode="sync")
+
+    with collector("in-process", make, frames=2) as running:
+        for name, value in (("gravity", 5.0), ("length", 2.0), ("gravity", 20.0)):
+            running.configure_env("call", "set_wrapper_attr", name, value)
+        running.configure_env("call", "get_wrapper_attr", "tau")
+        state = running.state_dict()
+    with collector("in-process", make, frames=2) as running:
+        running.load_state_dict(state)
+        assert [running.call_env("get_attr", name) for name in ("gravity", "length")] == [[(20,)], [(2,)]]
+    assert len(state["env_configuration"]) == 3
