@@ -204,6 +204,7 @@ def conform(key: Key, value: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
     raise ValueError(
         f"{format_key(key)} should have shape {list(shape)} and dtype {dtype}, "
         f"but has shape {list(array.shape)} and dtype {array.dtype}"
+        + ("" if array.dtype == dtype or _casts_cleanly(array, dtype) else ", with values that do not fit")
     )
 
 

@@ -81,8 +81,6 @@ class _Leaf:
             return self._indices(action, given, idle_rows).reshape(wanted)
         if given != self.shape and _squeezed(given) != _squeezed(self.shape):
             raise self._refusal(action, given, f"have shape {list(self.shape)}")
-        if action.dtype.kind == "f" and self.dtype.kind != "f" and (action == action.round()).all():
-            action = action.astype(np.int64)  # torch's Bernoulli draws its bits as floats
         return conform(self.key, action.reshape(wanted), wanted, self.dtype).astype(self.dtype)
 
     def _indices(self, action: np.ndarray, given: tuple[int, ...], idle_rows: Sequence[int]) -> np.ndarray:

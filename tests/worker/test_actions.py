@@ -67,3 +67,12 @@ def test_in_whole_episodes_it_is_refused_only_in_a_row_that_acts(kind):
         assert values(next(running), "action") == [0, 0]
     with pytest.raises(dc.WorkerError, match="the policy wrote NaN in 'action'"):
         next(episode_collector(kind, [lambda: Count(10**9)], diverges, episodes=1))
+
+
+@pytest.mark.parametrize("bad", [0.9, float("inf"), 1e30])
+def test_a_float_that_no_integer_action_equals_is_refused(bad):
+    class Counts(Count):
+        action_space = gymnasium.spaces.Box(-5, 5, (1,), "int64")
+
+    with pytest.raises(dc.WorkerError, match="dtype float32, with values that do not fit"):
+        collect("in-process", Counts, lambda td: td.set("action", torch.tensor([bad])), frames=1)
