@@ -27,6 +27,11 @@ _CONTAINERS = frozenset({*_SEQUENCES.values(), *_DICTS.values()})
 _DEEPEST = 16
 
 
+def is_container(value: Any) -> bool:
+    """False for a subclass, such as a named tuple."""
+    return type(value) in _CONTAINERS
+
+
 def parts_of(value: Any) -> Collection[Any]:
     """The items of a container, with the keys of a dict. Anything else has none."""
     if type(value) not in _CONTAINERS:

@@ -137,7 +137,8 @@ class ActingPolicy:
         tensors = self.tensors()
         for name, stored in values.tensors_in(version).items():
             overwrite(tensors[name], stored.read(), self._device)
-        for name, stored in values.values_in(version).items():
+        changes = sorted(values.values_in(version).items(), key=lambda item: values.change_number(item[1]))
+        for name, stored in changes:
             if self._changes.get(name) != (number := values.change_number(stored)):
                 self._changes[name] = number
                 path, encoded = values.read(stored)
@@ -151,7 +152,7 @@ class ActingPolicy:
         vars(self).pop("_as_pushed", None)
 
     def _decode(self, encoded: Any, like: Any, *, name: Step) -> Any:
-        return self._on_device(plain.decode(encoded, like=like, gpu=self._device), name=name)
+        return self._on_device(values.decode(encoded, like=like, gpu=self._device), name=name)
 
     def evaluate(self) -> None:
         """Put the version that was just loaded in eval mode, as the script's `eval()` would."""
@@ -165,7 +166,10 @@ class ActingPolicy:
         owner = functools.reduce(follow, way, self.policy)
         if owner is MISSING or (plain.is_plain(owner) and not isinstance(owner, dict | list | tuple)):
             return
-        value = make(follow(owner, step))
+        value = make(before := follow(owner, step))
+        if value is before and id(owner) in self._shared and not plain.is_plain(value):
+            self._shared[id(value)] = value  # a config, which the script may have made since the collector
+            return
         if isinstance(owner, tuple):
             items = [value if place == step else item for place, item in enumerate(owner)]
             self._assign(tuple(way), lambda _: tuple.__new__(type(owner), items))

@@ -47,7 +47,7 @@ def loaded(code: CodeType) -> frozenset[str]:
     return frozenset(
         name
         for load, following in itertools.pairwise(_instructions(code))
-        if load.op.startswith("LOAD_") and load.op != "LOAD_CLOSURE" and following.arg != "append"
+        if load.op.startswith(("LOAD_", "IMPORT_FROM")) and load.op != "LOAD_CLOSURE" and following.arg != "append"
         for name in (load.arg if isinstance(load.arg, tuple) else [load.arg])
         if isinstance(name, str)
     )
@@ -125,7 +125,7 @@ def _uses(code: CodeType) -> frozenset[tuple[bool, str, str | None]]:
     for place, (load, then) in enumerate(itertools.pairwise(steps)):
         if load == _Instruction("LOAD_GLOBAL", "super"):
             then = next((each for each in steps[place:] if each.op in _ATTRIBUTES), then)
-        if load.op in (*_VARIABLES, *_ATTRIBUTES):
+        if load.op in (*_VARIABLES, *_ATTRIBUTES, "IMPORT_FROM"):
             attribute = str(then.arg) if then.op in (*_ATTRIBUTES, "STORE_ATTR") else None
             found.add((load.op in _VARIABLES, str(load.arg), attribute))
     return frozenset(found)

@@ -7,6 +7,9 @@ import contextlib
 import dis
 import enum
 import functools
+import importlib
+import importlib.util
+import sys
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +24,8 @@ Step = str | int
 Path = tuple[Step, ...]
 #: Stands for the value of an entry that does not exist.
 MISSING: Any = object()
+#: With a module's name, the step from a function to a module that it imports in its body.
+_IMPORT = "import "
 
 
 def entries(thing: Any) -> dict[Step, Any]:
@@ -51,6 +56,8 @@ def follow(thing: Any, step: Step) -> Any:
     """One entry of `thing`. The step "__class__" leads to its class, and the name of a base from a class to that."""
     if step == "__class__":
         return type(compat.uncompiled(thing))
+    if is_import(step) and isinstance(compat.uncompiled(thing), FunctionType):
+        return importlib.import_module(str(step).removeprefix(_IMPORT))
     bases = {base.__name__: base for base in thing.__bases__} if isinstance(thing, type) else {}
     return MISSING if thing is MISSING else (bases | entries(thing)).get(step, MISSING)
 
@@ -58,6 +65,8 @@ def follow(thing: Any, step: Step) -> Any:
 def put(thing: Any, step: Step, value: Any) -> None:
     """Set an entry of anything but a tuple. `MISSING` removes it."""
     thing = compat.uncompiled(thing)
+    if value is MISSING and step not in entries(thing):
+        return
     if isinstance(thing, FunctionType):
         _put_variable(thing, str(step), value)
     elif isinstance(thing, functools.partial):
@@ -140,6 +149,31 @@ def global_variables(function: FunctionType) -> dict[str, Any]:
 def _global_names(code: CodeType) -> frozenset[str]:
     uses = (each for part in nested_code(code) for each in dis.get_instructions(part))
     return frozenset(each.argval for each in uses if each.opname.endswith("_GLOBAL"))
+
+
+def is_import(step: Step) -> bool:
+    return isinstance(step, str) and step.startswith(_IMPORT)
+
+
+def local_imports(function: FunctionType) -> dict[Step, Any]:
+    """The modules that the function imports in its body, as far as this process has imported them."""
+    found: dict[Step, Any] = {}
+    for name in _import_names(function.__code__):
+        with contextlib.suppress(ImportError, KeyError):
+            name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            found[_IMPORT + name] = sys.modules[name]
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _import_names(code: CodeType) -> tuple[str, ...]:
+    """Each has a leading dot for each level of a relative import."""
+    names = []
+    for part in nested_code(code):
+        steps = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        for level, each in zip(steps, steps[2:], strict=False):
+            names += ["." * level.argval + each.argval] if each.opname == "IMPORT_NAME" else []
+    return tuple(names)
 
 
 def _cells(function: FunctionType) -> dict[str, CellType]:

@@ -20,11 +20,12 @@ from torch import nn
 
 from distcollect.data import plain
 from distcollect.policy import networks as nets
+from distcollect.policy.configs import Instance, config_values
 from distcollect.policy.entries import MISSING, Path, Step, entries, follow, items_of
 from distcollect.policy.finder import Format2Finder, ModuleFinder
 from distcollect.policy.hooks import acting_hooks
 from distcollect.policy.networks import Network, Networks
-from distcollect.policy.parts import Part, Parts, has_items, is_standard
+from distcollect.policy.parts import NAMESPACES, Part, Parts, has_items, is_standard
 from distcollect.util import compat
 from distcollect.util.generators import Generator
 
@@ -34,6 +35,8 @@ _ADVICE = (
 )
 #: Tensors are pushed or refused by their names, and each worker has devices and generators of its own.
 _WITHOUT_KIND = (torch.Tensor, torch.device, Generator, np.random.Generator)
+#: The standard library's values that are not plain.
+_OTHER_VALUES = (range, slice, numbers.Number)
 
 
 @dataclass(kw_only=True)
@@ -72,6 +75,8 @@ class Holdings:
             if not isinstance(value, numbers.Real) or isinstance(value, bool)
             if self.parts.assigns(part, step)
         }
+        #: The attributes that have had a plain value, and that the script may delete.
+        self._attributes: dict[Part, set[str]] = collections.defaultdict(set)
         if any(map(nn.parameter.is_lazy, self.tensors().values())):
             raise ValueError("policy has uninitialised lazy parameters: call it once before making the collector")
 
@@ -163,6 +168,9 @@ class Holdings:
     def values(self) -> dict[Path, Any]:
         """Raises a `ValueError` if the script has changed something that acts and is no plain value.
 
+        A config in a variable of imported code is there as an `Instance` with all its values, since a worker may not
+        have made its own yet. An attribute that the script has deleted is there as `MISSING`.
+
         Two things that the policy's own code assigns are each process's own, and so are left out: a flag of imported
         code, and an activation that a call for the loss has left behind.
         """
@@ -182,9 +190,17 @@ class Holdings:
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
                     self._require_same_kind(part, step, value)
+                    config = config_values(value, weight_ids=weight_ids) if part.is_imported else {}
+                    if not any(map(_has_gradient, config.values())):
+                        found |= {(*part.path, step, *path): each for path, each in config.items()}
                 elif (part, step) not in self._own_flags and not self._is_activation(part, step, value):
                     found[(*part.path, step)] = value
                     self._kinds.pop((part, step), None)  # an object that was here cannot be brought back
+                    if isinstance(step, str) and not isinstance(thing, FunctionType | ModuleType):
+                        self._attributes[part].add(step)
+            for step in self._attributes[part] - held.keys():
+                if step not in entries(thing):
+                    found[(*part.path, step)] = MISSING
         self._require_same_links(things)
         self._require_same_hooks(acting_hooks(networks))
         return found
@@ -200,12 +216,14 @@ class Holdings:
             if part.is_imported or part in found:
                 children = (child for child in part.children.values() if child.path[:-1] == part.path)
                 found.update(child for child in children if not child.is_imported and id(child.thing) not in shipped)
-        return {part.path for part in found if not isinstance(part.thing, FunctionType)}
+        configs = {path for path, value in self.values().items() if isinstance(value, Instance)}
+        return configs | {part.path for part in found if not isinstance(part.thing, FunctionType)}
 
     def _require_same_kind(self, part: Part, step: Step, value: Any) -> None:
         before = self._kinds.get((part, step))
         is_used = part.is_read and (self.parts.names(step) or (isinstance(value, nn.Module) and str(step).isdigit()))
-        if is_used and _kind(value) != before and not self.parts.assigns(part, step):
+        is_its_own = self.parts.assigns(part, step) or self.parts.fills(part, step)
+        if is_used and not is_its_own and _kind(value) != before:
             raise _changed((*part.path, step))
 
     def _require_same_links(self, things: dict[Part, Any]) -> None:
@@ -235,17 +253,22 @@ def _changed(path: Path) -> ValueError:
 
 
 def _kind(value: Any, depth: int = 0) -> Hashable:
-    """What tells the code that `value` runs. It is None for data, and for the standard library's files and such."""
+    """What tells the code that `value` runs. It is None for plain values, loggers, files and such."""
     value = compat.uncompiled(value)
     if isinstance(value, dict | list | tuple | collections.deque):
         items: Collection[Any] = () if depth > 2 else items_of(value).values() if isinstance(value, dict) else value
-        return tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None) or None
+        kinds = tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None)
+        return (kinds or None) if plain.is_container(value) else (type(value).__qualname__, kinds)
     if isinstance(value, FunctionType | MethodType):
         return getattr(value, "__code__", None)
     cls = type(value)
     if isinstance(value, nn.Parameter) or callable(value):
         return getattr(value, "__qualname__", None) if isinstance(value, type | type(len)) else cls.__qualname__
-    if is_standard(cls) or isinstance(value, _WITHOUT_KIND) or plain.is_plain(value):
+    if isinstance(value, _WITHOUT_KIND) or plain.is_plain(value) or cls.__name__.endswith("Logger"):
+        return None
+    if isinstance(value, _OTHER_VALUES):
+        return repr(value)
+    if is_standard(cls) and not isinstance(value, (*NAMESPACES, collections.UserDict, collections.UserList)):
         return None
     is_hidden = cls.__eq__ is object.__eq__ and not hasattr(value, "__dict__") and not hasattr(cls, "__slots__")
     return value if is_hidden else cls.__qualname__  # no push reaches the state of an object that is written in C

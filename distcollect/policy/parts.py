@@ -22,7 +22,16 @@ from torch import nn
 
 from distcollect.data import plain
 from distcollect.policy import bytecode
-from distcollect.policy.entries import Path, Step, entries, global_variables, items_of, nested_code
+from distcollect.policy.entries import (
+    Path,
+    Step,
+    entries,
+    global_variables,
+    is_import,
+    items_of,
+    local_imports,
+    nested_code,
+)
 from distcollect.util import compat
 from distcollect.util.pickling import is_sent_by_name, uses_global_module
 from distcollect.util.script import is_users_own
@@ -34,13 +43,15 @@ _NEVER_READ = {"train", "__init__", "__new__", "__post_init__", "__setstate__"}
 #: Names lead through most of a large library that is installed from its source. Only so many imported functions and
 #: classes, the nearest, are entered. `LocalActor` refuses a network that lies behind the others.
 _MOST_IMPORTED = 300
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
 #: The standard library's classes that only hold things. Its others are loggers, queues, files and the like.
 _HOLDERS = (
     *(dict, list, tuple, collections.deque, collections.UserDict, collections.UserList),
-    *(SimpleNamespace, argparse.Namespace, functools.partial, functools.cached_property),
+    *(*NAMESPACES, functools.partial, functools.cached_property),
     *(MethodType, staticmethod, classmethod, property),
 )
-#: A policy may hold the very env that is stepped, or what trains it. Their state is not the policy's.
+#: A policy may hold the very env that is stepped, or what trains it. Their state is not the policy's, but for
+#: the running statistics of a normalising wrapper, if the policy reads them.
 _OTHERS_STATE = {"Env", "EnvBase", "VectorEnv", "VecEnv", "AECEnv", "ParallelEnv", "Environment", "Optimizer"}
 RESOURCES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
 _SMALL_BYTES, _SMALL_ITEMS = 4096, 64
@@ -54,6 +65,8 @@ class Part:
     path: Path
     #: Whether the policy's code names every step of `path`, or else may reach it in some other way.
     is_read: bool
+    #: Whether it is an env, or is reached through one.
+    is_envs: bool
     children: dict[Step, Part] = field(default_factory=dict)
     #: Each part through which the policy's code reaches this one, with the step.
     holders: list[tuple[Part, Step]] = field(default_factory=list, repr=False)
@@ -95,7 +108,7 @@ class Parts:
             self._visit_queued()
         self._is_reading = False
         for owner, step, value in itertools.chain.from_iterable(self._waiting.values()):
-            if owner is not None and not isinstance(owner.thing, type | ModuleType) and _is_small(value):
+            if owner and not (owner.is_envs or isinstance(owner.thing, type | ModuleType)) and is_small(value):
                 self._queue.append((owner, step, value))
         self._visit_queued()
 
@@ -110,7 +123,7 @@ class Parts:
             return False
         if part.is_read and (self._reflects or not self._needs_naming(part, step, value)):
             return True
-        return not isinstance(part.thing, FunctionType) and _is_small(value)
+        return not isinstance(part.thing, FunctionType) and is_small(value)
 
     def names(self, step: Step) -> bool:
         """Whether the policy's code has this name."""
@@ -136,9 +149,11 @@ class Parts:
         """Whether the entry is one that code can only reach by a name, and none that was found so far does."""
         if step in self._names or isinstance(value, nn.Module | nn.Parameter) or step in compat.FORWARD_HOOKS:
             return False
+        if is_import(step):
+            return False
         if isinstance(part.thing, FunctionType):
             return not callable(value)
-        return not isinstance(part.thing, _HOLDERS) or isinstance(part.thing, SimpleNamespace | argparse.Namespace)
+        return not isinstance(part.thing, _HOLDERS) or isinstance(part.thing, NAMESPACES)
 
     def _visit_queued(self) -> None:
         while self._queue:
@@ -152,7 +167,7 @@ class Parts:
 
     def _visit_entry(self, owner: Part, step: Step, value: Any) -> None:
         is_method = isinstance(owner.thing, type) or step == "__func__"
-        if (child := self._visit(value, (*owner.path, step), is_method=is_method)) is not None:
+        if (child := self._visit(value, (*owner.path, step), is_method=is_method, is_envs=owner.is_envs)) is not None:
             owner.children[step] = child
             child.holders += [(owner, step)] if self._is_reading else []
 
@@ -168,14 +183,15 @@ class Parts:
                 self._methods.append((owner, step, value))
         return len(self._methods) < len(methods)
 
-    def _visit(self, thing: Any, path: Path, *, is_method: bool = False) -> Part | None:
+    def _visit(self, thing: Any, path: Path, *, is_method: bool = False, is_envs: bool = False) -> Part | None:
         if id(thing) in self._by_id:
             return self._by_id[id(thing)]
         if isinstance(thing, nn.Module | nn.Parameter):
             self.paths.setdefault(id(thing), path)
-        if not _is_entered(thing):
+        is_envs |= _is_others(thing)
+        if not _is_entered(thing) or (is_envs and not self._is_reading):
             return None
-        part = Part(thing=thing, path=path, is_read=self._is_reading)
+        part = Part(thing=thing, path=path, is_read=self._is_reading, is_envs=is_envs)
         self._imported += part.is_imported
         if part.is_imported and self._imported > _MOST_IMPORTED:
             self._read_library_method(thing)
@@ -199,7 +215,7 @@ class Parts:
             if isinstance(thing, FunctionType) and not _has_own_variables(part) and not callable(value):
                 continue
             waits = step not in self._names if is_namespace else self._needs_naming(part, step, value)
-            if not waits if self._is_reading or is_namespace else _is_small(value):
+            if not waits if self._is_reading or is_namespace else is_small(value):
                 self._queue.append((part, step, value))
             elif self._is_reading:
                 self._waiting[step].append((part, step, value))
@@ -258,12 +274,30 @@ def _is_among(names: frozenset[str], part: Part, step: Step) -> bool:
 
 
 def _entries(thing: Any) -> dict[Step, Any]:
-    """Less the global variables of a library's function."""
+    """With what the user's function imports, and less the global variables of a library's and the state of an env."""
     found, function = entries(thing), compat.uncompiled(thing)
-    if isinstance(function, FunctionType) and not (is_users_own(function) or uses_global_module(function)):
+    if _is_others(thing):
+        return {
+            step: value
+            for step, value in found.items()
+            if _is_statistics(value) or (step in ("env", "venv") and _is_others(value) and _entries(value))
+        }
+    if isinstance(function, FunctionType) and is_users_own(function):
+        found |= local_imports(function)
+    elif isinstance(function, FunctionType) and not uses_global_module(function):
         for name in global_variables(function):
             del found[name]
     return found
+
+
+def _is_others(thing: Any) -> bool:
+    return any(base.__name__ in _OTHERS_STATE for base in type(thing).__mro__)
+
+
+def _is_statistics(value: Any) -> bool:
+    """As gymnasium and Stable-Baselines3 keep them: one object, or one for each entry of an observation."""
+    items = value.values() if type(value) is dict else [value]
+    return any(type(item).__name__ == "RunningMeanStd" for item in items)
 
 
 def _has_own_variables(function: Part) -> bool:
@@ -281,8 +315,8 @@ def _is_entered(thing: Any) -> bool:
     cls = type(thing)
     if isinstance(thing, _HOLDERS):
         return True
-    if any(base.__name__ in _OTHERS_STATE for base in cls.__mro__):
-        return False
+    if _is_others(thing):
+        return bool(_entries(thing))
     if isinstance(thing, nn.Module) or is_users_own(cls):
         return True
     if is_standard(cls):
@@ -295,7 +329,7 @@ def is_standard(cls: type) -> bool:
     return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
-def _is_small(value: Any, depth: int = 0) -> bool:
+def is_small(value: Any, depth: int = 0) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size() <= _SMALL_BYTES
     if isinstance(value, np.ndarray) or plain.is_jax_array(value):
@@ -303,4 +337,4 @@ def _is_small(value: Any, depth: int = 0) -> bool:
     value = items_of(value) if isinstance(value, dict) and type(value) is not dict else value
     if isinstance(value, dict | list | tuple | set | collections.deque) and (len(value) > _SMALL_ITEMS or depth > 2):
         return False
-    return all(_is_small(part, depth + 1) for part in plain.parts_of(value))
+    return all(is_small(part, depth + 1) for part in plain.parts_of(value))

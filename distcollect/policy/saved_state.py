@@ -35,7 +35,7 @@ class SavedState:
         self._most_bytes, self._most_items = most_bytes, most_items
         self._restorers: list[Callable[[], None]] = []
         self._seen: set[int] = set()
-        for part in parts.all:
+        for part in (part for part in parts.all if not part.is_envs):
             held = parts.counted(part, part.thing)
             if isinstance(part.thing, dict | list | collections.deque):
                 self._save_value(part.thing)

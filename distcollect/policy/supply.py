@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from distcollect.data import plain
 from distcollect.data.arrays import leaves
 from distcollect.data.weights import Form, Snapshot, Supplied, digest
 from distcollect.policy import networks as nets
@@ -203,7 +202,9 @@ class WeightSupply:
         left_behind = source.left_behind() if isinstance(source, Holdings) else set()
         #: The fingerprint of each plain value as the workers got it, in the policy's pickle.
         self._at_start = {
-            path: plain.fingerprint(value) for path, value in self._own_values().items() if path[:-1] not in left_behind
+            path: values.fingerprint_of(value)
+            for path, value in self._own_values().items()
+            if left_behind.isdisjoint((path, path[:-1]))
         }
         self._passed_in_eval_mode = source.in_eval_mode() if isinstance(source, Holdings) else set()
 
@@ -250,10 +251,10 @@ class WeightSupply:
         """The plain values that differ from those pushed before: those of `weights`, and `with_own` the policy's."""
         changed = {}
         for path, value in {**(self._own_values() if with_own else {}), **self._values_of(weights)}.items():
-            name, fingerprint = values.name_of(path), plain.fingerprint(value)
+            name, fingerprint = values.name_of(path), values.fingerprint_of(value)
             earlier = since.get(name)
             if fingerprint != (earlier.fingerprint if isinstance(earlier, StoredValue) else self._at_start.get(path)):
-                changed[name] = values.store(path, plain.encode(value), fingerprint=fingerprint)
+                changed[name] = values.store(path, values.encode(value), fingerprint=fingerprint)
         return changed
 
     def _own_values(self) -> Mapping[Path, Any]:
@@ -270,7 +271,7 @@ class WeightSupply:
 
     def saved_values(self, encoded: Mapping[Path, Any]) -> Snapshot:
         """A checkpoint's values. Each stays until the script changes its own."""
-        now = {path: plain.fingerprint(value) for path, value in self._own_values().items()}
+        now = {path: values.fingerprint_of(value) for path, value in self._own_values().items()}
         return {
             values.name_of(path): values.store(path, each, fingerprint=now.get(path)) for path, each in encoded.items()
         }

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from distcollect.data import plain
 from distcollect.data.weights import Form, Snapshot, StoredTensor
-from distcollect.policy.entries import Path
+from distcollect.policy.configs import Instance
+from distcollect.policy.entries import MISSING, Path
 
 _FORM = Form(shape=(), dtype=torch.uint8, kind="value")
 #: The data of a value starts with the number of the change, in so many bytes. Its pickle follows.
@@ -34,8 +36,29 @@ def name_of(path: Path) -> str:
     return repr(path)
 
 
+def fingerprint_of(value: Any) -> Hashable:
+    """`value` is plain, an `Instance`, or `MISSING` for an entry that the script has deleted."""
+    return value if value is MISSING or isinstance(value, Instance) else plain.fingerprint(value)
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, Instance):
+        return "instance", value.class_name
+    return ("deleted",) if value is MISSING else plain.encode(value)
+
+
+def decode(encoded: Any, *, like: Any, gpu: torch.device) -> Any:
+    """What is to take the place of `like`."""
+    match encoded:
+        case ("deleted",):
+            return MISSING
+        case "instance", class_name:
+            return Instance(class_name=class_name).made(like=like)
+    return plain.decode(encoded, like=like, gpu=gpu)
+
+
 def store(path: Path, encoded: Any, *, fingerprint: Hashable) -> StoredValue:
-    """`encoded` is what `plain.encode` returned."""
+    """`encoded` is what `encode` returned."""
     data = next(_numbers).to_bytes(_NUMBER_BYTES, "little") + pickle.dumps((path, encoded), pickle.HIGHEST_PROTOCOL)
     return StoredValue(form=_FORM, data=np.frombuffer(bytearray(data), np.uint8), fingerprint=fingerprint)
 

@@ -254,7 +254,7 @@ def compile_options(thing: Any) -> dict[str, Any] | None:
 
 def has_compiled_parts(policy: Any) -> bool:
     """Whether `policy`, one of its submodules or the `forward` of one is compiled."""
-    parts = [getattr(policy, "__func__", policy)]
+    parts = [policy.__func__ if inspect.ismethod(policy) else policy]
     for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
         parts += [module, vars(module).get("forward"), vars(module).get("_compiled_call_impl")]
         parts.append(inspect.getattr_static(type(module), "forward", None))

@@ -117,3 +117,29 @@ def test_a_policy_whose_actions_need_rescaling_is_refused_without_it():
     make = partial(gymnasium.make, "Pendulum-v1")
     with pytest.raises(dc.WorkerError, match="gives actions from -1 to 1, not within Box.*predict"):
         collect("in-process", make, policy_of("SAC", make()), frames=1)
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "SAC", "DQN"])
+def test_a_whole_model_and_its_normaliser_act_as_they_do_after_learn(algorithm):
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    name = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    normaliser = VecNormalize(make_vec_env(name, seed=0))
+    options = {"n_steps": 8, "batch_size": 8} if algorithm == "PPO" else {"buffer_size": 100, "learning_starts": 4}
+    model = getattr(stable_baselines3, algorithm)("MlpPolicy", normaliser, seed=0, **options)
+
+    def act(observation):
+        return torch.as_tensor(model.predict(normaliser.normalize_obs(observation.numpy()), deterministic=True)[0])
+
+    def policy(td):
+        return td.update({"action": act(td["observation"]), "count": torch.tensor(normaliser.obs_rms.count)})
+
+    with collector("dist-sync", [partial(gymnasium.make, name)], policy, frames=STEPS) as running:
+        for _ in range(3):
+            batch = next(running).reshape(-1)
+            assert batch["count"].tolist() == pytest.approx([normaliser.obs_rms.count] * STEPS)
+            assert torch.allclose(batch["action"], act(batch["observation"]), atol=1e-5)
+            model.learn(16)
+            running.update_policy_weights_()
