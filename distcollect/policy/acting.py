@@ -171,7 +171,7 @@ class ActingPolicy:
             self._shared[id(value)] = value  # a config, which the script may have made since the collector
             return
         if isinstance(owner, tuple):
-            items = [value if place == step else item for place, item in enumerate(owner)]
+            put(items := list(owner), step, value)
             self._assign(tuple(way), lambda _: tuple.__new__(type(owner), items))
             return
         if id(owner) in self._shared:

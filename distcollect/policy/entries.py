@@ -96,11 +96,13 @@ def items_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _put_item(container: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        with contextlib.suppress(LookupError):
-            del container[key]
+    if value is MISSING and isinstance(container, dict):
+        container.pop(key, None)
+    elif value is MISSING:  # and so are all later items
+        while len(container) > key:
+            container.pop()
     elif not isinstance(container, dict) and key >= len(container):
-        container.append(value)
+        container.extend([None] * (key - len(container)) + [value])  # the items between may be put later
     else:
         container[key] = value
 

@@ -75,8 +75,8 @@ class Holdings:
             if not isinstance(value, numbers.Real) or isinstance(value, bool)
             if self.parts.assigns(part, step)
         }
-        #: The attributes that have had a plain value, and that the script may delete.
-        self._attributes: dict[Part, set[str]] = collections.defaultdict(set)
+        #: The attributes and items that have had a plain value, and that the script may delete.
+        self._deletable: dict[Part, set[Step]] = collections.defaultdict(set)
         if any(map(nn.parameter.is_lazy, self.tensors().values())):
             raise ValueError("policy has uninitialised lazy parameters: call it once before making the collector")
 
@@ -169,7 +169,7 @@ class Holdings:
         """Raises a `ValueError` if the script has changed something that acts and is no plain value.
 
         A config in a variable of imported code is there as an `Instance` with all its values, since a worker may not
-        have made its own yet. An attribute that the script has deleted is there as `MISSING`.
+        have made its own yet. An entry that the script has deleted is there as `MISSING`.
 
         Two things that the policy's own code assigns are each process's own, and so are left out: a flag of imported
         code, and an activation that a call for the loss has left behind.
@@ -196,9 +196,9 @@ class Holdings:
                 elif (part, step) not in self._own_flags and not self._is_activation(part, step, value):
                     found[(*part.path, step)] = value
                     self._kinds.pop((part, step), None)  # an object that was here cannot be brought back
-                    if isinstance(step, str) and not isinstance(thing, FunctionType | ModuleType):
-                        self._attributes[part].add(step)
-            for step in self._attributes[part] - held.keys():
+                    if not isinstance(thing, FunctionType | ModuleType):  # `del table` frees the learner's memory
+                        self._deletable[part].add(step)
+            for step in self._deletable[part] - held.keys():
                 if step not in entries(thing):
                     found[(*part.path, step)] = MISSING
         self._require_same_links(things)

@@ -37,7 +37,7 @@ class LocalActor(Actor):
     """
 
     def __init__(self, policy: Policy, *, keys: EnvKeys, device: torch.device, pushed: Networks | None) -> None:
-        self._policy, self._pushed = policy, pushed
+        self._policy = policy
         self._everything = [policy, *(pushed or {}).values()]
         self.reads_is_init = asks_for(policy, IS_INIT)
         kind = PlainActor if is_plain(policy) else TensorDictActor

@@ -3,6 +3,7 @@
 import collections
 import fractions
 import os
+import signal
 import types
 
 import gymnasium
@@ -158,6 +159,34 @@ def test_an_attribute_that_the_script_deletes_is_deleted(kind):
     with collector(kind, [Count], policy, frames=1) as running:
         running.load_state_dict(state)
         assert acted(next(running)) == 1
+
+
+@both_kinds
+@pytest.mark.parametrize("cls", [list, tuple, collections.deque])
+def test_numbers_beside_a_network_may_come_and_go(cls, kind):
+    def make():
+        held = types.SimpleNamespace(items=cls([Const(), 1.0, 2.0, 4.0]))
+        return held, lambda td: td.set("action", held.items[0](td["observation"]) + sum(list(held.items)[1:]))
+
+    held, policy = make()
+    with collector(kind, [Count], policy, frames=1) as running:
+        for numbers in ([1.0, 8.0, 4.0], [1.0], [1.0, 2.0, 4.0, 16.0, 32.0], [], [64.0]):
+            held.items = cls([held.items[0], *numbers])
+            running.update_policy_weights_()
+            assert acted(next(running)) == sum(numbers)
+            with collector("in-process", Count, make()[1], frames=1) as resumed:
+                resumed.load_state_dict(through_a_file(running.state_dict()))
+                assert acted(next(resumed)) == sum(numbers)
+
+
+def test_a_replacement_gets_appended_numbers_whichever_changed_last():
+    items = [Const()]
+    with collector("dist-sync", [Count], adding(lambda: sum(items[1:])), frames=1) as running:
+        for items[1:] in ([1.0, 2.0], [4.0, 2.0]):
+            running.update_policy_weights_()
+            assert acted(next(running)) == sum(items[1:])
+        os.kill(running.call_env("pid")[0], signal.SIGKILL)
+        assert acted(next(running)) == 6
 
 
 def normalising():
