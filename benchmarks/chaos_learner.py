@@ -82,6 +82,7 @@ class NamespaceLauncher(LocalLauncher):
     """Forks nodes onto the test cluster's hosts. That takes milliseconds, where a SLURM job has to import torch."""
 
     listen_on = "0.0.0.0"
+    is_sealed = True
     has_time_limits = True
 
     def __init__(self, run_dir):

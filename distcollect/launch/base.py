@@ -68,6 +68,8 @@ class Launcher:
 
     #: Whether the nodes run on this machine.
     is_local = False
+    #: Whether the nodes' traffic may leave this machine, and so is encrypted.
+    is_sealed = True
     #: Whether each job has a time limit of its own, so that a new job would outlive an old one.
     has_time_limits = False
     #: The address that the supervisor listens on.

@@ -16,6 +16,7 @@ class LocalLauncher(Launcher):
     """Forks each node from the fork server."""
 
     is_local = True
+    is_sealed = False
     listen_on = "127.0.0.1"
     poll_interval = 0.2
 

@@ -25,7 +25,7 @@ from distcollect.supervise.diagnosis import diagnose
 from distcollect.supervise.peer import Peer
 from distcollect.supervise.supervisor import Supervisor
 from distcollect.transport.control import Control
-from distcollect.transport.listener import Credentials, Listener
+from distcollect.transport.listener import Claim, Credentials, Listener
 from distcollect.transport.messages import (
     PROTOCOL,
     Bundle,
@@ -43,6 +43,7 @@ from distcollect.transport.messages import (
     SharedWeights,
     Weights,
 )
+from distcollect.transport.stream import Stream
 from distcollect.util.errors import LaunchError
 from distcollect.util.hardware import PYTHON_VERSION
 from distcollect.util.locks import released
@@ -52,7 +53,7 @@ _TICK_SECONDS = 0.2
 #: How often to ask for the time limits of running jobs, which an administrator may change.
 _TIME_LIMIT_SECONDS = 60
 #: A node's connection and link, and its lifeline if it is local.
-_DESCRIPTORS_PER_NODE = 7
+_DESCRIPTORS_PER_NODE = 11
 
 
 class Fleet:
@@ -113,9 +114,9 @@ class Fleet:
             resources.callback(launcher.close)
             addresses = [address] if address else launcher.addresses()
             # Until there are members nobody knows the secret, so `_admit` cannot run yet.
-            self._listener = Listener(launcher.listen_on, port, self._admit)
+            self._listener = Listener(launcher.listen_on, port, self._admit, is_sealed=launcher.is_sealed)
             resources.callback(self._listener.close)
-            self._credentials = Credentials(addresses, self._listener.port, self._listener.secret)
+            self._credentials = Credentials(addresses, self._listener.port, self._listener.secret, launcher.is_sealed)
             if run_dir is not None:
                 resources.callback(Credentials.withdraw, run_dir)
             self._supervisor = Supervisor(
@@ -289,12 +290,19 @@ class Fleet:
     def _let_go(self, id: v.LaunchId, peer: Peer, reason: str) -> None:
         self._departures.begin(id, peer, name=self._supervisor.members[id.member].name, reason=reason)
 
-    def _admit(self, control: Control, protocol: int, member: int, incarnation: int) -> None:
-        id = v.LaunchId(member, incarnation)
-        if protocol != PROTOCOL:
-            control.close()
-            self._refuse_version(id, f"it speaks protocol version {protocol}, and the learner {PROTOCOL}")
-            return
+    def _admit(self, stream: Stream, claim: Claim) -> None:
+        id = v.LaunchId(claim.node, claim.incarnation)
+        if claim.protocol != PROTOCOL:
+            stream.close()
+            self._refuse_version(id, f"it speaks protocol version {claim.protocol}, and the learner {PROTOCOL}")
+        elif not claim.is_link:
+            self._admit_member(id, Control(stream))
+        elif (peer := self._peers.get(id)) is not None:
+            peer.streams.add(stream)
+        else:
+            stream.close()
+
+    def _admit_member(self, id: v.LaunchId, control: Control) -> None:
         with self._lock:
             before = self._peers.get(id)
             self._handle(v.Connected(id=id), control)

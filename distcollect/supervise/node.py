@@ -31,6 +31,7 @@ from distcollect.supervise.worker_endpoint import WorkerEndpoint
 from distcollect.transport.channel import Channel
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import LinkSettings
+from distcollect.transport.links.streams import CallingStreams, Streams
 from distcollect.transport.listener import Credentials, connect
 from distcollect.transport.messages import (
     Close,
@@ -59,7 +60,7 @@ from distcollect.util.resources import reserve_descriptors, start_thread
 from distcollect.util.warning_relay import WarningRelay
 
 _GRACE_SECONDS = 1.5  # for the main thread to begin closing, once the supervisor is gone
-_DESCRIPTORS_OF_A_LINK = 14  # RPC's, which takes the most
+_DESCRIPTORS_OF_A_LINK = 22  # RPC's, which takes the most
 _SIGNAL_CHECK_SECONDS = 0.5  # the longest that an idle main thread leaves a signal unhandled
 
 
@@ -87,7 +88,7 @@ def run(
         host=socket.gethostname(), pid=os.getpid(), slurm_host=os.environ.get("SLURMD_NODENAME"), python=PYTHON_VERSION
     )
     try:
-        control = connect(credentials, node, incarnation)
+        control = Control(connect(credentials, node, incarnation))
         control.send(hello)
         spec: NodeSpec = control.receive()
     except LaunchError as error:
@@ -98,7 +99,7 @@ def run(
     except ConnectionError:
         print(f"node {node} cannot join: it was turned away", file=sys.stderr)
         _exit(1)
-    _Node(control, spec).serve()
+    _Node(control, spec, CallingStreams(credentials, node=node, incarnation=incarnation)).serve()
 
 
 def _exit(code: int) -> NoReturn:
@@ -123,8 +124,8 @@ class _Stop(BaseException):
 class _Node:
     """The main thread carries out commands. Others read them, send heartbeats, and watch the supervisor's host."""
 
-    def __init__(self, control: Control, spec: NodeSpec) -> None:
-        self._control, self._spec = control, spec
+    def __init__(self, control: Control, spec: NodeSpec, streams: Streams) -> None:
+        self._control, self._spec, self._streams = control, spec, streams
         self._is_its_own_worker = len(spec.workers) == 1 and not spec.isolate_workers
         self._inbox: queue.SimpleQueue[Command | LearnedLimits] = queue.SimpleQueue()
         self._target: WorkerEndpoint | Fleet | None = None
@@ -206,6 +207,7 @@ class _Node:
             timeout=spec.limits.heartbeat_timeout,
             node_device=spec.workers[0].device,
             is_supervisor=False,
+            streams=self._streams,
         )
         try:
             reserve_descriptors(needed=_DESCRIPTORS_OF_A_LINK, wanted=256, purpose="a node's connections")
@@ -219,7 +221,7 @@ class _Node:
             self._start_helper(self._send_heartbeats)
         except Exception as error:
             traceback.print_exc()
-            if isinstance(error, ValueError | LaunchError):  # a replacement would fare no better
+            if isinstance(error, ValueError | ImportError | LaunchError):  # a replacement would fare no better
                 with contextlib.suppress(OSError):
                     self._control.send(Failed(error=LaunchError, message=str(error), stage="data plane"))
             _exit(1)
@@ -275,10 +277,10 @@ class _Node:
             for warned in self._warnings.take():
                 self._control.send(Notice(text=str(warned), warned=warned))
 
-    def _report_and_wait(self, last_message: Failed | Leaving) -> NoReturn:
+    def _report_and_wait(self, last_message: Failed | Leaving) -> None:
         """The supervisor answers by hanging up, which stops this thread."""
         self._emit(last_message)
-        while True:
+        while not self._is_stopping:
             time.sleep(1)
 
     # The helper threads.
@@ -362,4 +364,5 @@ class _Node:
                 self._launcher.patience = shutdown.CLOSE_SECONDS
         if not self._is_stopping:
             self._is_stopping = True
-            raise _Stop
+            if not self._control.is_sending_in_this_thread():  # a message is the last thing that a command does
+                raise _Stop

@@ -11,7 +11,8 @@ from typing import Any
 
 from distcollect.transport.channel import STALLED, Channel
 from distcollect.transport.control import Control, TooLarge
-from distcollect.transport.links.base import LinkSettings, Refused
+from distcollect.transport.links.base import LinkSettings
+from distcollect.transport.links.streams import AwaitedStreams, Refused
 from distcollect.transport.messages import (
     Call,
     Close,
@@ -62,6 +63,8 @@ class Peer:
         self._reason: str | None = None
         self._data_bytes = self._commands_queued = self._commands_sent = 0
         self._is_over = self._has_ended = self._is_set_up = self._was_asked_to_close = False
+        #: Takes the streams of its link, as they arrive.
+        self.streams = AwaitedStreams()
         #: Whether any of its workers has built its env.
         self.has_joined = False
         #: What it says after `ask_to_close`, and then None when its connection ends.
@@ -158,6 +161,7 @@ class Peer:
             if channel is not None:
                 self._take_down(channel, io_thread if io_thread and io_thread.ident else None)
         finally:
+            self.streams.close()
             self._control.close()
             self._end()
 
@@ -171,6 +175,7 @@ class Peer:
             timeout=limits.heartbeat_timeout,
             node_device=self._spec.workers[0].device,
             is_supervisor=True,
+            streams=self.streams,
         )
         channel = Channel(self._control, settings)
         # Loading an env library from a cold file system holds the GIL, and so stops the heartbeats.
@@ -219,7 +224,7 @@ class Peer:
     def _fail(self, error: Exception) -> None:
         if isinstance(error, Refused):
             self._on_message(error.args[0])
-        elif isinstance(error, TooLarge | MemoryError | LaunchError):  # a replacement would fare no better
+        elif isinstance(error, TooLarge | MemoryError | LaunchError | ImportError):  # a replacement would fare no better
             self._on_message(Failed(error=type(error), message=str(error), stage="data plane"))
         is_closed = isinstance(error, ConnectionError) or "by peer" in str(error)  # gloo has one type for all errors
         self.hang_up(_CLOSED if is_closed else f"its link broke ({' '.join(str(error).split())})")

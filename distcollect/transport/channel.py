@@ -46,6 +46,8 @@ class Channel:
         The supervisor calls this about once a second, or more often. Time in which it could not does not count. On a
         node the answer is always False.
         """
+        if self.link.awaits_its_turn():
+            return False
         if any(call.expired() for call in list(self._calls.values())):
             return True
         return (delivery := self._delivery) is not None and self.link.is_sending() and delivery.expired()
@@ -58,15 +60,11 @@ class Channel:
         size = len(data)
         check_size("a fragment", size, MAX_DATA)
         with self._send_lock:
-            if self.link.send_waits_for_take:
-                self.control.send(Parcel(message=bare, size=size, note=None))
-                self._timed(size, self.link.send, data)
-            else:
-                # The link may first wait for the data that was sent before.
-                note = self._timed(size + self._last_size, self.link.send, data)
-                self._last_size = size
-                self._delivery = self._time_limit(size)
-                self.control.send(Parcel(message=bare, size=size, note=note))
+            # The link may first wait for the data that was sent before.
+            note = self._timed(size + self._last_size, self.link.send, data)
+            self._last_size = size
+            self._delivery = self._time_limit(size)
+            self.control.send(Parcel(message=bare, size=size, note=note))
 
     def unwrap(self, message: Any) -> Any:
         """A message from the control connection, with its data. Parcels must be unwrapped in order."""
@@ -80,10 +78,13 @@ class Channel:
         return Countdown(self._settings.timeout + size / _SLOWEST) if self._settings.is_supervisor else None
 
     def _timed(self, size: int, transfer: Callable[..., Any], *args: Any) -> Any:
-        if (time_limit := self._time_limit(size)) is None:
-            return transfer(*args)
-        self._calls[threading.get_ident()] = time_limit
+        if (time_limit := self._time_limit(size)) is not None:
+            self._calls[threading.get_ident()] = time_limit
         try:
             return transfer(*args)
+        except Exception:
+            if broken_seal := self.link.broken_seal():  # the link's library only saw its connection close
+                raise broken_seal from None
+            raise
         finally:
-            del self._calls[threading.get_ident()]
+            self._calls.pop(threading.get_ident(), None)

@@ -1,8 +1,7 @@
-"""The control connection: pickled messages on a TCP socket whose other end has proved the run's secret."""
+"""The control connection: pickled messages on a stream."""
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import select
 import socket
@@ -10,7 +9,7 @@ import struct
 import threading
 from typing import Any
 
-from distcollect.util.forks import keep_from_forks
+from distcollect.transport.stream import Stream
 
 MAX_MESSAGE = 4 << 30
 _LENGTH = struct.Struct("!Q")
@@ -30,22 +29,21 @@ def check_size(what: str, size: int, limit: int) -> None:
 class Control:
     """Any thread may send; one at a time receives."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        keep_from_forks(sock)
-        sock.settimeout(None)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = sock
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._socket = stream, stream.socket
         self._lock = threading.RLock()  # a signal handler may shut down, and so send, just as a credit is sent
-        self.local_address: str = sock.getsockname()[0]
+        self._sender: int | None = None
+        self.local_address, self.local_port = self._socket.getsockname()
+        self.peer_address = stream.peer_address
         self.bytes_received = 0
-        #: The seconds of silence that `expect_traffic` last allowed. None means no limit.
-        self.patience: float | None = None
+
+    @property
+    def patience(self) -> float | None:
+        return self._stream.patience
 
     def expect_traffic(self, seconds: float) -> None:
         """Make `receive` raise `TimeoutError` after this much silence, and `send` if nothing gets through."""
-        limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-        self.patience = seconds
+        self._stream.expect_traffic(seconds)
 
     def seconds_out_of_reach(self) -> float:
         """How long the other host has left our packets unanswered. A paused process is no loss: its kernel answers."""
@@ -59,38 +57,21 @@ class Control:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         check_size("a message", len(body), MAX_MESSAGE)
         with self._lock:
-            self._write(_LENGTH.pack(len(body)) + body)
-
-    def _write(self, data: bytes) -> None:
-        # Not SO_SNDTIMEO: a call that sends a part waits out the whole limit, and the next call starts it again.
-        view = memoryview(data)
-        while view:
             try:
-                view = view[self._socket.send(view, socket.MSG_DONTWAIT) :]
-            except BlockingIOError:
-                poller = select.poll()
-                poller.register(self._socket, select.POLLOUT)
-                if not poller.poll(None if self.patience is None else 1000 * self.patience):
-                    raise TimeoutError from None
+                self._sender = threading.get_ident()
+                self._stream.write(_LENGTH.pack(len(body)) + body)
+            finally:
+                self._sender = None
+
+    def is_sending_in_this_thread(self) -> bool:
+        """For a signal handler: an exception now would lose part of a message, and no later one could be read."""
+        return self._sender == threading.get_ident()
 
     def receive(self) -> Any:
-        (size,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        (size,) = _LENGTH.unpack(self._stream.read(_LENGTH.size))
         check_size("a message", size, MAX_MESSAGE)
         self.bytes_received += _LENGTH.size + size
-        return pickle.loads(self._read(size))
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        view = memoryview(data)
-        while view:
-            try:
-                count = self._socket.recv_into(view)
-            except BlockingIOError:
-                raise TimeoutError from None
-            if not count:
-                raise ConnectionError("its connection closed")
-            view = view[count:]
-        return data
+        return pickle.loads(self._stream.read(size))
 
     def has_ended(self) -> bool:
         """Whether either end has hung up. This reads nothing, so another thread may be receiving."""
@@ -100,8 +81,7 @@ class Control:
 
     def hang_up(self) -> None:
         """End the connection, waking whoever waits on it."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._stream.hang_up()
 
     def close(self) -> None:
-        self._socket.close()
+        self._stream.close()

@@ -6,7 +6,9 @@ Both sides prove the secret in three messages of fixed size, before anything is 
     node -> supervisor   protocol, node, incarnation, nonce, HMAC of all so far
     supervisor -> node   HMAC of all so far
 
-This exchange never changes, so that a node of any other protocol version can be told from a stranger.
+This exchange never changes, so that a node of any other protocol version can be told from a stranger. A node makes
+it on its control connection, and again on each stream of its link, whose HMAC has another label. Between hosts, all that
+follows is sealed with keys that come from the secret and this exchange.
 """
 
 from __future__ import annotations
@@ -26,7 +28,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from distcollect.transport import messages
-from distcollect.transport.control import Control
+from distcollect.transport.seal import Keys
+from distcollect.transport.stream import SealedStream, Stream
 from distcollect.util.errors import LaunchError
 from distcollect.util.forks import keep_from_forks
 from distcollect.util.resources import start_thread
@@ -46,6 +49,7 @@ class Credentials:
     addresses: list[str]
     port: int
     secret: str
+    is_sealed: bool
 
     def save(self, run_dir: Path) -> None:
         """Put them in the run's folder, unless they are there. The folder is made again if it has been removed."""
@@ -70,21 +74,43 @@ def _proof(secret: str, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + transcript, "sha256")
 
 
+def _role(is_link: bool) -> bytes:
+    return b"link" if is_link else b"node"
+
+
+def _stream(sock: socket.socket, keys: Keys, *, is_sealed: bool) -> Stream:
+    return (SealedStream if is_sealed else Stream)(sock, keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """What a caller who has proved the secret says that it is."""
+
+    protocol: int
+    node: int
+    incarnation: int
+    #: Whether this is a stream of its link, and not its control connection.
+    is_link: bool
+
+
 class _NoGreeting(TimeoutError):
     """The host took the call, but no process has answered it yet."""
 
 
-def connect(credentials: Credentials, node: int, incarnation: int) -> Control:
-    """Connect to the first address at which the supervisor proves itself.
+def connect(
+    credentials: Credentials, node: int, incarnation: int, *, is_link: bool = False, source: str | None = None
+) -> Stream:
+    """Connect, from the address `source`, to the first address at which the supervisor proves itself.
 
     A supervisor that is paused is waited for. It ends the job itself if that takes longer than `startup_timeout`.
     """
+    claim = Claim(protocol=messages.PROTOCOL, node=node, incarnation=incarnation, is_link=is_link)
     errors: dict[str, OSError] = {}
     patience, rounds_left = _PATIENCE, _ROUNDS
     while rounds_left:
         for address in credentials.addresses:
             try:
-                return _connect_to(address, credentials, node=node, incarnation=incarnation, patience=patience)
+                return _connect_to(address, credentials, claim, source=source, patience=patience)
             except OSError as error:
                 errors[address] = error
         if any(isinstance(error, _NoGreeting) for error in errors.values()):
@@ -97,15 +123,18 @@ def connect(credentials: Credentials, node: int, incarnation: int) -> Control:
     tried = "; ".join(f"{address}: {error}" for address, error in errors.items())
     raise LaunchError(
         f"cannot reach the learner on port {credentials.port} ({tried}). "
-        "If it is still running, set master_addr to an address of its host that nodes can reach.",
+        "If it is still running, set master_addr to an address of its host that nodes can reach, "
+        "and tcp_port to a port that any firewall opens from the nodes to that host. No other port is needed.",
         stage="control plane",
     )
 
 
-def _connect_to(address: str, credentials: Credentials, *, node: int, incarnation: int, patience: float) -> Control:
+def _connect_to(address: str, credentials: Credentials, who: Claim, *, source: str | None, patience: float) -> Stream:
     with contextlib.ExitStack() as cleanup:
         sock = cleanup.enter_context(socket.socket())
         sock.settimeout(_PATIENCE)
+        if source is not None:
+            sock.bind((source, 0))
         sock.connect((address, credentials.port))
         with sock.makefile("rb", buffering=0) as stream:
             sock.settimeout(patience)
@@ -116,12 +145,14 @@ def _connect_to(address: str, credentials: Credentials, *, node: int, incarnatio
             # A launch gets in only once, so a claim that has been sent must not be given up.
             sock.settimeout(None)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            claim = _CLAIM.pack(messages.PROTOCOL, node, incarnation, os.urandom(_SIZE))
-            sock.sendall(claim + _proof(credentials.secret, b"node", nonce + claim))
+            claim = _CLAIM.pack(who.protocol, who.node, who.incarnation, os.urandom(_SIZE))
+            sock.sendall(claim + _proof(credentials.secret, _role(who.is_link), nonce + claim))
             if not hmac.compare_digest(_read(stream.read), _proof(credentials.secret, b"supervisor", nonce + claim)):
                 raise ConnectionError("another run answers there")
+        keys = Keys(secret=credentials.secret, transcript=nonce + claim, is_supervisor=False)
+        proved = _stream(sock, keys, is_sealed=credentials.is_sealed)
         cleanup.pop_all()
-    return Control(sock)
+    return proved
 
 
 def _read(read: Callable[[int], bytes | None]) -> bytes:
@@ -143,9 +174,9 @@ class _Caller:
 
 
 class Listener:
-    """Listens, and gives `admit` each connection that proves the secret, with its protocol, node and incarnation."""
+    """Listens, and gives `admit` each connection that proves the secret."""
 
-    def __init__(self, host: str, port: int, admit: Callable[[Control, int, int, int], None]) -> None:
+    def __init__(self, host: str, port: int, admit: Callable[[Stream, Claim], None], *, is_sealed: bool) -> None:
         try:
             self._socket = socket.create_server((host, port), backlog=1024)
         except OSError as error:
@@ -157,7 +188,7 @@ class Listener:
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
         self.secret = secrets.token_hex(_SIZE)
-        self._admit = admit
+        self._admit, self._is_sealed = admit, is_sealed
         self._callers: dict[socket.socket, _Caller] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
@@ -202,15 +233,21 @@ class Listener:
             if more and len(caller.answer) < _CLAIM.size + _SIZE:
                 return
             claim, proof = caller.answer[: _CLAIM.size], caller.answer[_CLAIM.size :]
-            if not hmac.compare_digest(proof, _proof(self.secret, b"node", caller.nonce + claim)):
+            transcript = caller.nonce + claim
+            is_control, is_link = (
+                hmac.compare_digest(proof, _proof(self.secret, _role(each), transcript)) for each in (False, True)
+            )
+            if not (is_control or is_link):
                 raise ConnectionError
-            sock.sendall(_proof(self.secret, b"supervisor", caller.nonce + claim))
-            control = Control(sock)
+            sock.sendall(_proof(self.secret, b"supervisor", transcript))
+            keys = Keys(secret=self.secret, transcript=transcript, is_supervisor=True)
+            stream = _stream(sock, keys, is_sealed=self._is_sealed)
         except OSError:
             self._forget(sock).close()
             return
         self._forget(sock)
-        self._admit(control, *_CLAIM.unpack(claim)[:3])
+        protocol, node, incarnation, _ = _CLAIM.unpack(claim)
+        self._admit(stream, Claim(protocol=protocol, node=node, incarnation=incarnation, is_link=is_link))
 
     def _forget(self, sock: socket.socket) -> socket.socket:
         self._selector.unregister(sock)

@@ -24,7 +24,7 @@ from distcollect.util.errors import CollectorError, Stage
 from distcollect.util.warning_relay import Warned
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ class NodeSpec:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Either way: an entry of torch's store, while the link is set up."""
+    """Either way: something that the other end needs to know while the link is set up."""
 
     key: str
     value: bytes

@@ -25,11 +25,11 @@ _distributed: Any = dist  # its type stubs leave out what is used here
 
 
 @contextlib.contextmanager
-def _private_api(library: str, purpose: str) -> Iterator[None]:
-    """Turn a missing name, or a changed signature, into an error that says what to install."""
+def private_api(library: str, purpose: str, *also: type[Exception]) -> Iterator[None]:
+    """Turn a missing name, a changed signature or `also` these errors into an error that says what to install."""
     try:
         yield
-    except (AttributeError, ImportError, TypeError) as error:
+    except (AttributeError, ImportError, TypeError, *also) as error:
         raise ImportError(
             f"{library} {_INSTALLED[library]} lacks what distcollect needs for {purpose} "
             f"({str(error).splitlines()[0]}): install '{WORKING_VERSIONS[library]}'"
@@ -50,7 +50,7 @@ def unchecked_tensordict(
 
 def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """What `module.to` does, with any function of a parameter or buffer."""
-    with _private_api("torch", "a policy with tensors on the meta device"):
+    with private_api("torch", "a policy with tensors on the meta device"):
         module._apply(convert)
 
 
@@ -73,7 +73,7 @@ def module_entries(module: torch.nn.Module) -> dict[str, Any]:
     """A module's attributes, submodules, buffers and forward hooks, less its parameters and torch's bookkeeping."""
     own = vars(module)
     if isinstance(module, torch.jit.ScriptModule):
-        with _private_api("torch", "a scripted policy"):
+        with private_api("torch", "a scripted policy"):
             listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
         kept = {name: value for name, value in listed if name not in _TORCHS_ATTRIBUTES}
         return {name: value for name, value in kept.items() if type(value) in (bool, int, float, str)} | dict(
@@ -226,7 +226,7 @@ def uncompiled(thing: Any) -> Any:
     """What was given to `torch.compile`, if that returned `thing`, and otherwise `thing`."""
     if _compile_context(thing) is None:
         return thing
-    with _private_api("torch", "a compiled policy"):
+    with private_api("torch", "a compiled policy"):
         return thing._orig_mod if isinstance(thing, torch.nn.Module) else thing._torchdynamo_orig_callable
 
 
@@ -235,7 +235,7 @@ def compile_options(thing: Any) -> dict[str, Any] | None:
     context = _compile_context(thing)
     if context is None:
         return None
-    with _private_api("torch", "a compiled policy"):
+    with private_api("torch", "a compiled policy"):
         backend = context.callback
         while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
             backend, "_torchdynamo_orig_callable", None
@@ -264,7 +264,7 @@ def has_compiled_parts(policy: Any) -> bool:
 def empty_parametrized_module(cls: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
     """An instance of `cls` with no state yet, whose tensors of these names are computed by its parametrizations."""
     module = cls.__new__(cls)
-    with _private_api("torch", "a policy with parametrizations"):
+    with private_api("torch", "a policy with parametrizations"):
         torch.nn.Module.__init__(module)
         torch.nn.utils.parametrize._inject_new_class(module)
         for name in names:
@@ -282,7 +282,7 @@ def as_new_class(reduced: Any) -> Any:
 
 def reduce_function_by_value(pickler: Any, function: Any) -> Any:
     """What cloudpickle does with a function that the receiver cannot import."""
-    with _private_api("cloudpickle", "sending a function that uses a global module"):
+    with private_api("cloudpickle", "sending a function that uses a global module"):
         return pickler._dynamic_function_reduce(function)
 
 
@@ -292,28 +292,25 @@ def give_space_a_generator(space: Any, base_class: Any) -> None:
         base_class.seed(space)
 
 
-def gloo_device(**where: str) -> Any:
-    """gloo's device for a `hostname` or an `interface`."""
-    with _private_api("torch", "the gloo link"):
-        return _distributed.ProcessGroupGloo.create_device(**where)
-
-
 def gloo_options(*, devices: list[Any], timeout: timedelta) -> Any:
-    with _private_api("torch", "the gloo link"):
+    with private_api("torch", "the gloo link"):
         options = _distributed.ProcessGroupGloo._Options()
         options._devices, options._timeout, options._threads = devices, timeout, 1
         return options
 
 
-def gloo_group(store: dist.Store, *, rank: int, device: Any, timeout: timedelta) -> Any:
-    """A group of two ranks that torch's default group knows nothing of. This waits for the other rank."""
-    options = gloo_options(devices=[device], timeout=timeout)
-    with _private_api("torch", "the gloo link"):
+def gloo_group(store: dist.Store, *, rank: int, address: str, timeout: timedelta) -> Any:
+    """A group of two ranks that torch's default group knows nothing of. It connects at once, from `address`."""
+    with private_api("torch", "the gloo link"):
+        create_device = _distributed.ProcessGroupGloo.create_device
+        # From torch 2.8 on, TORCH_GLOO_LAZY_INIT would put the connection off.
+        eager = {"lazy_init": False} if "lazy_init" in create_device.__doc__ else {}
+        options = gloo_options(devices=[create_device(hostname=address, **eager)], timeout=timeout)
         return _distributed.ProcessGroupGloo(store, rank, 2, options)
 
 
 def nccl_options(*, timeout: timedelta) -> Any:
-    with _private_api("torch", "the NCCL link"):
+    with private_api("torch", "the NCCL link"):
         options = _distributed.ProcessGroupNCCL.Options()
         options._timeout = timeout
         return options
@@ -322,26 +319,65 @@ def nccl_options(*, timeout: timedelta) -> Any:
 def nccl_group(store: dist.Store, *, rank: int, timeout: timedelta) -> Any:
     """A group of two ranks that torch's default group knows nothing of. It connects when it is first used."""
     options = nccl_options(timeout=timeout)
-    with _private_api("torch", "the NCCL link"):
+    with private_api("torch", "the NCCL link"):
         return _distributed.ProcessGroupNCCL(store, rank, 2, options)
 
 
 def rpc_is_in_use() -> bool:
-    with _private_api("torch", "RPCDataCollector"):
+    with private_api("torch", "RPCDataCollector"):
         from torch.distributed import rpc
 
         return bool(rpc.api._is_current_rpc_agent_set())
 
 
-class RpcAgent:
-    """Starts this process's TensorPipe agent, in a dynamic group of its own, without `init_rpc`."""
+#: TensorPipe's other transports and channels open ports and sockets of their own, 18 in all, to every account.
+_ONE_PORT = {"_transports": ["uv"], "_channels": ["basic"]}
 
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
-        with _private_api("torch", "RPCDataCollector"):
+
+class _AgentStore(dist.Store):
+    """Calls `on_address` when the agent stores its own address. It has begun to listen then, but reads no message yet."""
+
+    def __init__(self, key: str, on_address: Callable[[str], None]) -> None:
+        super().__init__()
+        self._key, self._on_address = key, on_address
+        self.entries: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        if key == self._key:
+            self._on_address(bytes(value).decode().removeprefix("uv://"))
+        self.entries[key] = bytes(value)
+
+    def get(self, key: str) -> bytes:
+        return self.entries[key]
+
+    def compare_set(self, key: str, expected: Any, value: Any) -> bytes:
+        if self.entries.get(key, b"") == bytes(expected):
+            self.set(key, value)
+        return self.entries.get(key, bytes(expected))
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self.entries for key in keys)
+
+
+class RpcAgent:
+    """Starts this process's TensorPipe agent, in a dynamic group of its own, without `init_rpc`.
+
+    Args:
+        name: The agent's name.
+        options: For `TensorPipeRpcBackendOptions`.
+        before_reading: Gets the agent's address, such as "127.0.0.1:4000", before the agent reads its first message.
+    """
+
+    def __init__(self, name: str, options: dict[str, Any], *, before_reading: Callable[[str], None]) -> None:
+        if others := [key for key, value in _ONE_PORT.items() if options.get(key, value) not in (value, (*value,))]:
+            raise ValueError(
+                f"tensorpipe_options has {others[0]}={options[others[0]]!r}, which would open ports that let any "
+                "account run code as you: leave it out"
+            )
+        with private_api("torch", "RPCDataCollector"):
             from torch.distributed import autograd, rpc
 
-            # These open one port, where the defaults open 18.
-            defaults: dict[str, Any] = {"num_worker_threads": 2, "_transports": ["uv"], "_channels": ["basic"]}
+            defaults: dict[str, Any] = {"num_worker_threads": 2, **_ONE_PORT}
             rpc.TensorPipeRpcBackendOptions(**defaults)
             try:
                 all_options = rpc.TensorPipeRpcBackendOptions(**(defaults | options))
@@ -352,19 +388,23 @@ class RpcAgent:
             with contextlib.suppress(RuntimeError):  # the user's own init_rpc did it before, under another rank
                 autograd._init(0)
             self._add_member = rpc.TensorPipeAgent._update_group_membership
-            self._store = dist.HashStore()
+            self._store = _AgentStore(f"addrs/{name}", before_reading)
             self._agent = rpc.TensorPipeAgent(self._store, name, 0, None, all_options, {}, [])
-            rpc.api._init_rpc_states(self._agent)
-            if not self._store.check([f"addrs/{name}"]):  # `get` would wait for it
-                rpc.shutdown(graceful=False)
-                raise AttributeError("the agent keeps its address under another key")
-        self.url = self._store.get(f"addrs/{name}").decode()
+            try:
+                rpc.api._init_rpc_states(self._agent)
+                if f"addrs/{name}" not in self._store.entries:
+                    raise AttributeError("the agent keeps its address under another key")
+            except BaseException:
+                if rpc_is_in_use():
+                    rpc.shutdown(graceful=False)
+                raise
+        self.address = self._store.entries[f"addrs/{name}"].decode().removeprefix("uv://")
 
-    def add_peer(self, *, name: str, id: int, url: str) -> Any:
-        """The `WorkerInfo` by which to call the agent at `url`."""
-        with _private_api("torch", "RPCDataCollector"):
+    def add_peer(self, *, name: str, id: int, address: str) -> Any:
+        """The `WorkerInfo` by which to call the agent at `address`."""
+        with private_api("torch", "RPCDataCollector"):
             peer = _distributed.rpc.WorkerInfo(name, id)
-            self._store.set(f"addrs/{name}", url)
+            self._store.entries[f"addrs/{name}"] = f"uv://{address}".encode()
             self._add_member(self._agent, peer, [], {}, True)
             return peer
 

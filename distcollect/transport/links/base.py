@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from distcollect.transport.control import Control
-from distcollect.transport.messages import Failed, Heartbeat, LinkSpec, Rendezvous
+from distcollect.transport.links.streams import Streams
+from distcollect.transport.messages import LinkSpec
+from distcollect.transport.seal import BrokenSeal
 from distcollect.util.memory import Recycler
 
 #: The time limit given to torch. Silence is judged on the control connection, where a pause can be told from a loss.
@@ -28,6 +30,7 @@ class LinkSettings:
     #: The device of the node's first worker.
     node_device: torch.device
     is_supervisor: bool
+    streams: Streams
 
     @property
     def connect_timeout(self) -> float:
@@ -37,10 +40,6 @@ class LinkSettings:
 
 class Link:
     """Carries byte arrays both ways, in order. One thread at a time sends, and one at a time takes."""
-
-    #: Whether `send` returns only once the other end is in `take`. Such a link's data is announced before it is sent,
-    #: so its note is always None.
-    send_waits_for_take = False
 
     def __init__(self, control: Control, settings: LinkSettings) -> None:
         """Meet the other end, which does the same at the same time, over `control`."""
@@ -63,6 +62,14 @@ class Link:
         """Whether the data of the supervisor's last `send` may still be on its way. This never waits."""
         return False
 
+    def awaits_its_turn(self) -> bool:
+        """Whether a call waits for other links, so that its delay says nothing about this one."""
+        return False
+
+    def broken_seal(self) -> BrokenSeal | None:
+        """The reason for which its calls fail, if that is a message which was not the other end's."""
+        return None
+
     def take(self, size: int, note: Any) -> np.ndarray:
         """Wait for the next array, which the other end has announced with its size and note."""
         raise NotImplementedError
@@ -72,16 +79,3 @@ class Link:
 
     def close(self) -> None:
         """Free the link once no other thread uses it."""
-
-
-class Refused(Exception):
-    """The other end could not set up its side of the link."""
-
-
-def hear_rendezvous(control: Control) -> Rendezvous:
-    while isinstance(message := control.receive(), Heartbeat):
-        pass
-    if isinstance(message, Failed):
-        raise Refused(message)
-    assert isinstance(message, Rendezvous)
-    return message

@@ -13,9 +13,9 @@ import torch
 
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
-from distcollect.transport.links.gloo_interface import choose_device
+from distcollect.transport.links.gloo_pair import GlooPair
 from distcollect.transport.links.set_up import set_up
-from distcollect.transport.links.store import ControlStore
+from distcollect.transport.seal import BrokenSeal
 from distcollect.util import compat
 
 _DATA, _END, _RECEIPT, _UNUSED = range(4)
@@ -24,7 +24,7 @@ _ONE_WRITE = 1 << 14  # bytes that a socket takes at once, and so are never part
 
 
 class GlooLink(Link):
-    """Sends over one TCP connection that gloo manages.
+    """Sends over one stream, which gloo writes and reads.
 
     Nothing wakes gloo's wait for a message that is partly sent, not even the peer's death. So a receiver first waits
     for an empty message that follows the data, and a supervisor for an empty receipt. A node waits on its own sends,
@@ -39,21 +39,19 @@ class GlooLink(Link):
     def __init__(self, control: Control, settings: LinkSettings) -> None:
         super().__init__(control, settings)
         self._peer = int(settings.is_supervisor)
-        self._store = ControlStore(control)  # the group holds only its C++ half
         self._supervisor = settings.is_supervisor
         self._sending: list[Any] = []
         self._sending_lock = threading.Lock()
         self._watcher: threading.Thread | None = None
         self._send_error: RuntimeError | None = None
-        seconds = settings.connect_timeout
-        self._group = set_up(lambda: self._connect(control, seconds), control, settings, seconds=seconds)
-        self._store.disconnect()
-
-    def _connect(self, control: Control, seconds: float) -> Any:
-        device = choose_device(self._store, control_address=control.local_address, is_supervisor=self._supervisor)
-        # Only a time limit frees the thread that waits for a node which died just after it gave its address.
-        timeout = timedelta(seconds=seconds) if self._supervisor else FOREVER
-        return compat.gloo_group(self._store, rank=1 - self._peer, device=device, timeout=timeout)
+        [stream] = set_up(
+            lambda: settings.streams.open(control, count=1, variable="GLOO_SOCKET_IFNAME"),
+            control,
+            settings,
+            seconds=settings.connect_timeout,
+        )
+        self._pair = GlooPair(stream, rank=1 - self._peer)
+        self._group, self._relay = self._pair.group, self._pair.relay
 
     def send(self, data: np.ndarray) -> None:
         self._finish_sending()
@@ -95,9 +93,16 @@ class GlooLink(Link):
         # Neither abort() nor shutdown() wakes a waiting thread, but a wait that times out does.
         with contextlib.suppress(RuntimeError):
             self._group.recv([torch.empty(1)], self._peer, _UNUSED).wait(timedelta(milliseconds=1))
+        if self._relay is not None:
+            self._relay.hang_up()
+
+    def broken_seal(self) -> BrokenSeal | None:
+        return self._relay and self._relay.broken_seal
 
     def close(self) -> None:
         if self._watcher is not None:
             self._watcher.join(5)
         self._sending = []
-        del self._group
+        del self._group, self._pair
+        if self._relay is not None:
+            self._relay.close()

@@ -1,10 +1,20 @@
-"""The link over two private NCCL process groups."""
+"""The link over a private NCCL process group.
+
+NCCL's manual forbids calls from several threads at once, to one communicator or to several on one GPU, and wants both
+ends to make their calls in one order. So the learner's links take turns, each for a whole transfer, and a node has one
+thread that makes the calls which the learner asks for on a stream.
+
+NCCL's own sockets cannot be replaced. So all that it carries is sealed, on one machine too, beginning with a proof.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import queue
+import struct
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +26,15 @@ from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.links.store import ControlStore
+from distcollect.transport.seal import RECORD_BYTES, TAG_BYTES
+from distcollect.transport.stream import Stream
 from distcollect.util import compat
+from distcollect.util.errors import LaunchError
+from distcollect.util.resources import start_thread
 
+#: On the stream, from the learner: whether the data goes down to the node, and its size. The node answers `_READY`.
+_ORDER, _READY = struct.Struct("!?Q"), b"+"
+_PROOF = np.zeros(1, np.uint8)
 _TAG = 0
 _SLOW_START = 4  # times the usual limit, since the set-up also loads CUDA and NCCL, perhaps from a cold file system
 # By default, torch's watchdog thread ends the process when a peer dies. With a blocking wait there is no watchdog, and
@@ -26,88 +43,227 @@ _SURVIVE_A_PEER = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HAND
 _environment_lock = threading.Lock()
 
 
-class NcclLink(Link):
-    """Copies data through the GPU. Each direction has a group, as one communicator cannot serve two threads at once."""
+class _Turns:
+    """A lock that can be taken from a thread which is stuck in NCCL for good."""
 
-    send_waits_for_take = True
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.holder: object = None
 
-    @classmethod
-    def prepare(cls, options: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
-        _require_nccl()
-        compat.nccl_options(timeout=FOREVER)
-        # Each thread has its own current device, and the learner's end of a link is set up in another thread.
-        return options | {"device": torch.cuda.current_device()}, lambda: None
+    def take(self, who: object, *, unless: Callable[[], bool] = lambda: False) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.holder in (None, who) or unless())
+            if not unless():
+                self.holder = who
 
-    def __init__(self, control: Control, settings: LinkSettings) -> None:
+    def give_back(self, who: object) -> None:
+        with self.changed:
+            if self.holder is who:
+                self.holder = None
+            self.changed.notify_all()
+
+
+_turns = _Turns()
+
+
+def _records(size: int) -> Iterator[tuple[slice, slice]]:
+    """Where each record lies in the plain data, and in the sealed."""
+    for number, start in enumerate(range(0, size, RECORD_BYTES)):
+        stop = min(start + RECORD_BYTES, size)
+        yield slice(start, stop), slice(start + number * TAG_BYTES, stop + (number + 1) * TAG_BYTES)
+
+
+def _sealed_size(size: int) -> int:
+    return size + -(-size // RECORD_BYTES) * TAG_BYTES
+
+
+def _gpu_id(device: torch.device) -> bytes:
+    return str(torch.cuda.get_device_properties(device).uuid).encode()
+
+
+class _NcclLink(Link):
+    """What both ends have in common: they copy sealed data through the GPU."""
+
+    def __init__(self, control: Control, settings: LinkSettings, device: torch.device) -> None:
         super().__init__(control, settings)
         _require_nccl()
-        is_supervisor = settings.is_supervisor
-        wanted = torch.device("cuda", settings.spec.options["device"]) if is_supervisor else settings.node_device
-        self._device = wanted if wanted.type == "cuda" else torch.device("cuda", 0)
-        self._peer = int(is_supervisor)
+        self._device, self._peer = device, int(settings.is_supervisor)
         self._store = ControlStore(control)
-        self._groups: list[Any] = []
-        self._interrupted = False
+        self._group: Any = None
+        self._streams: list[Stream] = []
+        self._interrupted = self._awaits_turn = False
         try:
-            set_up(self._connect, control, settings, seconds=_SLOW_START * settings.connect_timeout)
+            set_up(
+                lambda: self._connect(control, settings),
+                control,
+                settings,
+                seconds=_SLOW_START * settings.connect_timeout,
+                advice="NCCL picks its own ports, so a firewall must allow all TCP both ways; backend='gloo' needs one",
+                is_waiting=self.awaits_its_turn,
+            )
         except BaseException:
             self.interrupt()
             raise
         self._store.disconnect()
 
-    def _connect(self) -> None:
-        # NCCL connects each direction of a group at its first use, and blocks until the peer calls too. So each group
-        # is used now, in the direction that it will serve, while the store can still read the control connection.
-        is_supervisor = self._peer == 1
-        with torch.cuda.device(self._device):
-            self._out_stream, self._in_stream = (torch.cuda.Stream(self._device) for _ in range(2))
-            for name, is_outgoing in (("down", is_supervisor), ("up", not is_supervisor)):
-                with _for_this_group_only(_SURVIVE_A_PEER):
-                    store = dist.PrefixStore(name, self._store)
-                    group = compat.nccl_group(store, rank=1 - self._peer, timeout=FOREVER)
-                self._groups.append(group)
-                if is_outgoing:
-                    self._out = group
-                    self.send(np.zeros(1, np.uint8))
+    def _connect(self, control: Control, settings: LinkSettings) -> None:
+        [self._orders] = self._streams = settings.streams.open(control, count=1)
+        self._outgoing, self._incoming = self._orders.keys.seals("nccl")
+        self._cuda_stream = torch.cuda.Stream(self._device)
+        self._store.set(f"gpu {1 - self._peer}", ours := _gpu_id(self._device))
+        if self._store.get(f"gpu {self._peer}") == ours:
+            raise LaunchError(
+                f"backend='nccl' cannot join a learner and a node that share one GPU, here {self._device}: use "
+                "backend='gloo', or give the node another GPU with collector_kwargs={'device': ...}",
+                stage="data plane",
+            )
+        # NCCL connects each direction at its first use, and blocks until the peer calls too. So both are used now,
+        # while the store can still read the control connection.
+        with self._turn():
+            with _for_this_group_only(_SURVIVE_A_PEER):
+                self._group = compat.nccl_group(self._store, rank=1 - self._peer, timeout=FOREVER)
+            for sender in (0, 1):
+                if sender == self._peer:
+                    self._open(self._receive(len(_PROOF)), len(_PROOF))
                 else:
-                    self._in = group
-                    self.take(1, None)
+                    self._send(self._seal(_PROOF))
 
-    def send(self, data: np.ndarray) -> None:
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._awaits_turn = True
+        _turns.take(self, unless=lambda: self._interrupted)
+        self._awaits_turn = False
         self._require_open()
-        with torch.cuda.device(self._device), torch.cuda.stream(self._out_stream):
-            self._out.send([torch.from_numpy(data).to(self._device)], self._peer, _TAG).wait()
-        self._require_open()
-
-    def take(self, size: int, note: None) -> np.ndarray:
-        self._require_open()
-        data = self._memory.take(size)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._in_stream):
-            staged = torch.empty(size, dtype=torch.uint8, device=self._device)
-            self._in.recv([staged], self._peer, _TAG).wait()
-            torch.from_numpy(data).copy_(staged)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._cuda_stream):
+                yield
+        finally:
+            if not self._interrupted:  # or `interrupt` still needs it
+                _turns.give_back(self)
         self._require_open()  # an aborted call may return as if it had finished
+
+    def awaits_its_turn(self) -> bool:
+        return self._awaits_turn
+
+    def _seal(self, data: np.ndarray) -> np.ndarray:
+        sealed = self._memory.take(_sealed_size(len(data)))
+        for in_plain, in_sealed in _records(len(data)):
+            self._outgoing.apply(data[in_plain], into=sealed[in_sealed])
+        return sealed
+
+    def _open(self, sealed: np.ndarray, size: int) -> np.ndarray:
+        data = self._memory.take(size)
+        for in_plain, in_sealed in _records(size):
+            self._incoming.open(sealed[in_sealed], into=data[in_plain])
         return data
+
+    def _send(self, sealed: np.ndarray) -> None:
+        self._group.send([torch.from_numpy(sealed).to(self._device)], self._peer, _TAG).wait()
+
+    def _receive(self, size: int) -> np.ndarray:
+        sealed = self._memory.take(_sealed_size(size))
+        staged = torch.empty(len(sealed), dtype=torch.uint8, device=self._device)
+        self._group.recv([staged], self._peer, _TAG).wait()
+        torch.from_numpy(sealed).copy_(staged)
+        return sealed
 
     def _require_open(self) -> None:
         if self._interrupted:
             raise ConnectionError("the link was closed")
 
     def interrupt(self) -> None:
-        if self._interrupted:
-            return
-        self._interrupted = True
-        # Both at once: an abort frees GPU memory, and that waits for the other group's kernel to end.
-        aborts = [threading.Thread(target=group.abort, name="distcollect-abort", daemon=True) for group in self._groups]
-        for abort in aborts:
-            abort.start()
-        for abort in aborts:
-            abort.join(5)
+        with _turns.changed:
+            if self._interrupted:
+                return
+            self._interrupted = True
+            _turns.changed.notify_all()
+        for stream in self._streams:
+            stream.hang_up()
+        try:
+            if self._group is not None:
+                _turns.take(self)
+                abort = threading.Thread(target=self._group.abort, name="distcollect-abort", daemon=True)
+                abort.start()
+                abort.join(5)
+        finally:
+            _turns.give_back(self)
 
     def close(self) -> None:
         self.interrupt()
-        self._groups.clear()
-        self._in = self._out = None
+        self._group = None
+
+
+class LearnerNcclLink(_NcclLink):
+    """The learner's end, which decides the order of the transfers."""
+
+    @classmethod
+    def prepare(cls, options: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
+        _require_nccl()
+        if dist.is_initialized() and "nccl" in dist.get_backend_config():
+            raise ValueError(
+                "backend='nccl' would call NCCL while this process's own NCCL group does, which can deadlock: "
+                "use backend='gloo'"
+            )
+        compat.nccl_options(timeout=FOREVER)
+        # Each thread has its own current device, and the learner's end of a link is set up in another thread.
+        return options | {"device": torch.cuda.current_device()}, lambda: None
+
+    def __init__(self, control: Control, settings: LinkSettings) -> None:
+        self._order_lock = threading.Lock()
+        super().__init__(control, settings, torch.device("cuda", settings.spec.options["device"]))
+
+    @contextlib.contextmanager
+    def _ordered(self, *, is_down: bool, size: int) -> Iterator[None]:
+        with self._order_lock:
+            self._orders.write(_ORDER.pack(is_down, size))
+            self._orders.read(len(_READY))  # so that a frozen node does not hold the turn
+            with self._turn():
+                yield
+
+    def send(self, data: np.ndarray) -> None:
+        sealed = self._seal(data)
+        with self._ordered(is_down=True, size=len(data)):
+            self._send(sealed)
+
+    def take(self, size: int, note: None) -> np.ndarray:
+        with self._ordered(is_down=False, size=size):
+            sealed = self._receive(size)
+        return self._open(sealed, size)
+
+
+class NodeNcclLink(_NcclLink):
+    """A node's end."""
+
+    def __init__(self, control: Control, settings: LinkSettings) -> None:
+        device = settings.node_device
+        super().__init__(control, settings, device if device.type == "cuda" else torch.device("cuda", 0))
+        self._to_send: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
+        self._received: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
+        start_thread(threading.Thread(target=self._serve, args=[control], name="distcollect-nccl", daemon=True))
+
+    def _serve(self, control: Control) -> None:
+        try:
+            while True:
+                self._carry_out(*_ORDER.unpack(self._orders.read(_ORDER.size)))
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                traceback.print_exc()
+            control.hang_up()
+
+    def _carry_out(self, is_down: bool, size: int) -> None:
+        sealed = None if is_down else self._seal(self._to_send.get())
+        self._orders.write(_READY)
+        with self._turn():
+            if sealed is None:
+                self._received.put(self._open(self._receive(size), size))
+            else:
+                self._send(sealed)
+
+    def send(self, data: np.ndarray) -> None:
+        self._to_send.put(data)
+
+    def take(self, size: int, note: None) -> np.ndarray:
+        return self._received.get()
 
 
 @contextlib.contextmanager

@@ -4,22 +4,21 @@
 the agents ourselves. Each node's is a group of one that only answers, and the learner's is told of each node as
 it comes. The learner makes every call, fetching fragments and depositing weights, and one node can come or go
 without the others noticing.
+
+An agent unpickles whatever reaches its port. So that port is closed before the agent reads its first message, and the
+connections between two agents each end in their own process, where a relay joins them to a stream.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import ipaddress
 import itertools
-import logging
 import os
 import queue
 import socket
 import struct
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,89 +26,63 @@ import torch
 import torch.distributed.rpc as rpc
 
 from distcollect.transport.control import Control
-from distcollect.transport.links.base import Link, LinkSettings, hear_rendezvous
+from distcollect.transport.links import descriptors
+from distcollect.transport.links.base import Link, LinkSettings
+from distcollect.transport.links.relay import Relay
 from distcollect.transport.links.set_up import set_up
+from distcollect.transport.links.streams import hear_rendezvous
 from distcollect.transport.messages import Rendezvous
+from distcollect.transport.seal import BrokenSeal
+from distcollect.transport.stream import Stream
 from distcollect.util import compat
 
-log = logging.getLogger("distcollect")
 _NO_TIMEOUT = 0  # silence is judged on the control connection
-_SIOCGIFADDR = 0x8915
-# In the kernel's tables of TCP sockets: the columns with the two addresses, and two of the states.
-_OUR_END, _THEIR_END = 1, 2
-_LISTENING, _ESTABLISHED = "0A", "01"
 _MAX_ID = 2**15 - 1
+_INTERFACE = "TP_SOCKET_IFNAME"
+#: Of one TensorPipe pipe: for descriptors, for their replies, and for tensors.
+_CONNECTIONS = 3
+_LENGTH = struct.Struct("=Q")  # what each of TensorPipe's messages begins with
 
 
-def _start_agent(name: str, address: str, options: dict[str, Any]) -> compat.RpcAgent:
+def _start_agent(name: str, options: dict[str, Any], *, connections: int) -> tuple[compat.RpcAgent, list[socket.socket]]:
+    """An agent that nobody can call, and the only connections to it."""
+    made: list[socket.socket] = []
+
+    def close_port(address: str) -> None:
+        host, _, port = address.rpartition(":")
+        made.extend(descriptors.keep_own_connections((host, int(port)), connections))
+
     with contextlib.ExitStack() as restore:
-        # Left alone, TensorPipe binds to whatever the host's name resolves to, 127.0.1.1 included.
-        if "TP_SOCKET_IFNAME" not in os.environ and (interface := _interface_of(address)):
-            os.environ["TP_SOCKET_IFNAME"] = interface
-            restore.callback(os.environ.pop, "TP_SOCKET_IFNAME")
-        return compat.RpcAgent(name, options)
+        if _INTERFACE in os.environ:
+            restore.callback(os.environ.__setitem__, _INTERFACE, os.environ[_INTERFACE])
+        else:
+            restore.callback(os.environ.pop, _INTERFACE)
+        os.environ[_INTERFACE] = "lo"
+        return compat.RpcAgent(name, options, before_reading=close_port), made
 
 
-def _interface_of(address: str) -> str | None:
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no IPv4 address
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == address:
-                    return name
-    return None
+def _pass_on_greeting(*, local: socket.socket, stream: Stream, named: str, instead: str) -> None:
+    """The node's agent answers a greeting with its own address, for the further connections. Ours must call `instead`."""
+    local.settimeout(None)
+    for _ in ("the caller's name", "its transports and channels"):
+        length = local.recv(_LENGTH.size, socket.MSG_WAITALL)
+        stream.write(length + local.recv(*_LENGTH.unpack(length), socket.MSG_WAITALL))
+    answer = bytes(stream.read(*_LENGTH.unpack(stream.read(_LENGTH.size))))
+    old, new = (bytes([len(text)]) + text.encode() for text in (named, instead))
+    with compat.private_api("torch", "RPCDataCollector", ValueError):
+        before, after = answer.split(old)
+    local.sendall(_LENGTH.pack(len(answer := before + new + after)) + answer)
 
 
-def _stop_listening(url: str) -> None:
-    """Close an agent's port, on which anybody could run code. TensorPipe has no call for that."""
-    try:
-        descriptors = _listeners(url)
-        for descriptor in descriptors:
-            with socket.socket() as unused:
-                os.dup2(unused.fileno(), descriptor, inheritable=False)  # the agent closes this one later
-        problem = None if descriptors else "its socket was not found"
-    except (OSError, ValueError) as error:
-        problem = str(error)
-    if problem:
-        log.warning(
-            "the RPC agent still listens at %s (%s), and whoever can reach that can run code as you: "
-            "DistributedDataCollector has no such port",
-            url,
-            problem,
-        )
+class _RelayedLink(Link):
+    """What both ends have in common."""
 
+    def __init__(self, control: Control, settings: LinkSettings) -> None:
+        super().__init__(control, settings)
+        self._relays: list[Relay] = []
 
-def _disconnect_from(url: str) -> None:
-    """Break our connections to an agent. If its host was cut off when it ended, they would stay open for good."""
-    with contextlib.suppress(OSError, ValueError):
-        for descriptor in _sockets(url, end=_THEIR_END, state=_ESTABLISHED):
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-                if url.endswith(f":{connection.getpeername()[1]}"):  # or the descriptor has been reused meanwhile
-                    connection.shutdown(socket.SHUT_RDWR)
-
-
-def _listeners(url: str) -> list[int]:
-    return _sockets(url, end=_OUR_END, state=_LISTENING)
-
-
-def _sockets(url: str, *, end: int, state: str) -> list[int]:
-    """This process's file descriptors with an end at a URL such as "uv://10.0.0.1:4000" or "uv://[::1]:4000"."""
-    scheme, _, address = url.partition("://")
-    if scheme != "uv":
-        raise ValueError(f"only the port of the 'uv' transport can be closed, and tensorpipe_options chose {scheme!r}")
-    host, _, port = address.rpartition(":")
-    ip = ipaddress.ip_address(host.strip("[]"))
-    # The kernel's tables show an address as 32-bit words, in this machine's byte order.
-    wanted = "".join(f"{word:08X}" for [word] in struct.iter_unpack("=I", ip.packed)) + f":{int(port):04X}"
-    table = Path("/proc/self/net", "tcp" if ip.version == 4 else "tcp6").read_text()
-    rows = (line.split() for line in table.splitlines())
-    sockets = [f"socket:[{row[9]}]" for row in rows if row[end] == wanted and row[3] == state]
-    descriptors = []
-    for path in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # closed since it was listed
-            if os.readlink(path) in sockets:
-                descriptors.append(int(path.name))
-    return descriptors
+    def broken_seal(self) -> BrokenSeal | None:
+        return next((relay.broken_seal for relay in self._relays if relay.broken_seal), None)
 
 
 class Hub:
@@ -123,19 +96,18 @@ class Hub:
                 "this process already uses torch.distributed.rpc, which allows one agent: "
                 "shut the other RPCDataCollector down first, or use DistributedDataCollector"
             )
-        self._agent = _start_agent("distcollect_learner", "127.0.0.1", options)
-        _stop_listening(self._agent.url)
+        self._agent, _ = _start_agent("distcollect_learner", options, connections=0)
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
         Hub.current = self
 
-    def introduce(self, url: str) -> Any:
-        """The `WorkerInfo` by which to call the agent at `url`."""
+    def introduce(self, address: str) -> Any:
+        """The `WorkerInfo` by which to call the agent at `address`."""
         with self._lock:
             self._require_open()
             if (id := next(self._ids)) > _MAX_ID:
                 raise MemoryError(f"an RPC agent can meet {_MAX_ID} nodes in its life: use DistributedDataCollector")
-            return self._agent.add_peer(name=f"distcollect_link_{id}", id=id, url=url)
+            return self._agent.add_peer(name=f"distcollect_link_{id}", id=id, address=address)
 
     def call(self, node: Any, function: Callable[..., Any], *args: Any, timeout: float = _NO_TIMEOUT) -> Any:
         with self._lock:
@@ -153,7 +125,7 @@ class Hub:
                 rpc.shutdown(graceful=False)
 
 
-class LearnerRpcLink(Link):
+class LearnerRpcLink(_RelayedLink):
     """The learner's end, which makes every call."""
 
     @classmethod
@@ -163,27 +135,42 @@ class LearnerRpcLink(Link):
     def __init__(self, control: Control, settings: LinkSettings) -> None:
         if Hub.current is None:
             raise ConnectionError("the run has ended")
+        super().__init__(control, settings)
         self._hub = Hub.current
         self._changed = threading.Condition()
         self._interrupted = False
-        self._url: str | None = None
+        self._node: Any = None
         try:
-            set_up(lambda: self._connect(control), control, settings, seconds=settings.connect_timeout)
+            set_up(lambda: self._connect(control, settings), control, settings, seconds=settings.connect_timeout)
         except BaseException:
             self.interrupt()
             self.close()
             raise
 
-    def _connect(self, control: Control) -> None:
-        url = hear_rendezvous(control).value.decode()
-        self._node, self._url = self._hub.introduce(url), url
+    def _connect(self, control: Control, settings: LinkSettings) -> None:
+        its_address = hear_rendezvous(control).value.decode()
+        streams = settings.streams.open(control, count=_CONNECTIONS, variable=_INTERFACE)
+        with socket.create_server(("127.0.0.1", 0)) as door:
+            door.settimeout(settings.connect_timeout)
+            address = "{}:{}".format(*door.getsockname())
+            self._node = self._hub.introduce(address)
+            greeting = self._hub.call(self._node, _greet)
+            for stream in streams:
+                with contextlib.ExitStack() as on_failure:
+                    local = on_failure.enter_context(descriptors.accept_own(door))
+                    if stream is streams[0]:
+                        _pass_on_greeting(local=local, stream=stream, named=its_address, instead=address)
+                    self._relays.append(Relay(local=local, stream=stream))
+                    on_failure.pop_all()
         try:
-            self._call(_greet)
+            self._wait_for(greeting)
         except RuntimeError as error:
-            raise RuntimeError(f"the learner cannot reach its RPC agent: {error}") from None
+            raise self.broken_seal() or RuntimeError(f"the learner cannot reach its RPC agent: {error}") from None
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        call = self._hub.call(self._node, function, *args)
+        return self._wait_for(self._hub.call(self._node, function, *args))
+
+    def _wait_for(self, call: Any) -> Any:
         call.add_done_callback(self._notify)
         with self._changed:  # the call's own wait cannot be interrupted
             self._changed.wait_for(lambda: self._interrupted or call.done())
@@ -207,22 +194,21 @@ class LearnerRpcLink(Link):
         self._notify()
 
     def close(self) -> None:
-        if self._url is None:
-            return
-        # The agent frees a pipe's sockets only when a call on it fails.
-        with contextlib.suppress(ConnectionError):
-            self._hub.call(self._node, _linger, timeout=5)
-        _disconnect_from(self._url)
+        for relay in self._relays:
+            relay.close()
+        if self._node is not None:
+            # The agent frees a pipe's sockets only when a call on it fails.
+            with contextlib.suppress(ConnectionError):
+                self._hub.call(self._node, _greet, timeout=5)
 
 
 # A node's process has one link.
 _incoming: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
 _outgoing: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
-_greeted = threading.Event()
 
 
 def _greet() -> None:
-    _greeted.set()
+    """A first call, which makes the agents connect."""
 
 
 def _deposit(data: torch.Tensor) -> None:
@@ -233,19 +219,20 @@ def _fetch() -> torch.Tensor:
     return _outgoing.get()
 
 
-def _linger() -> None:
-    threading.Event().wait()
-
-
-class NodeRpcLink(Link):
+class NodeRpcLink(_RelayedLink):
     """A node's end, whose agent only answers."""
 
     def __init__(self, control: Control, settings: LinkSettings) -> None:
         super().__init__(control, settings)
-        self._agent = _start_agent("distcollect_node", control.local_address, settings.spec.options)
-        control.send(Rendezvous(key="url", value=self._agent.url.encode()))
-        set_up(_greeted.wait, control, settings, seconds=settings.connect_timeout)
-        _stop_listening(self._agent.url)
+        self._agent, connections = _start_agent("distcollect_node", settings.spec.options, connections=_CONNECTIONS)
+        control.send(Rendezvous(key="address", value=self._agent.address.encode()))
+        streams = set_up(
+            lambda: settings.streams.open(control, count=_CONNECTIONS, variable=_INTERFACE),
+            control,
+            settings,
+            seconds=settings.connect_timeout,
+        )
+        self._relays = [Relay(local=local, stream=stream) for local, stream in zip(connections, streams, strict=True)]
 
     def send(self, data: np.ndarray) -> None:
         _outgoing.put(torch.from_numpy(data))

@@ -17,12 +17,20 @@ Result = TypeVar("Result")
 _TICK = 0.1  # seconds
 
 
-def set_up(connect: Callable[[], Result], control: Control, settings: LinkSettings, *, seconds: float) -> Result:
+def set_up(
+    connect: Callable[[], Result],
+    control: Control,
+    settings: LinkSettings,
+    *,
+    seconds: float,
+    advice: str = "see the node's log",
+    is_waiting: Callable[[], bool] = lambda: False,
+) -> Result:
     """Call `connect` in a thread, and wait for it for as long as the control connection lasts.
 
-    The supervisor gives up after `seconds`, not counting its own pauses. A node has no limit, since it cannot tell a
-    paused supervisor from a broken link. If `connect` is given up on, its thread stays blocked for as long as the
-    library lets it.
+    The supervisor gives up after `seconds`, with `advice`. Its own pauses do not count, nor does the time in which it
+    `is_waiting` for other links. A node has no limit, since it cannot tell a paused supervisor from a broken link. If
+    `connect` is given up on, its thread stays blocked for as long as the library lets it.
     """
     outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
 
@@ -43,12 +51,11 @@ def set_up(connect: Callable[[], Result], control: Control, settings: LinkSettin
             raise ConnectionError("its connection closed")
         if not settings.is_supervisor:
             control.send(Heartbeat())  # so that the loss of the supervisor's host ends the connection
-        elif time_limit.expired():
+        elif not is_waiting() and time_limit.expired():
+            if place := settings.streams.awaited_at:
+                advice = f"the node's call to {place} did not get through, so a firewall must open that"
             control.hang_up()  # which wakes the thread, if that is what it waits on
-            raise RuntimeError(
-                f"the {settings.spec.kind} link did not connect within {seconds:g} s: "
-                "a firewall between the learner and the node may block its ports"
-            )
+            raise RuntimeError(f"the {settings.spec.kind} link did not connect within {seconds:g} s: {advice}")
     return outcome.result()
 
 

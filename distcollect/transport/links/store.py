@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from distcollect.transport.control import Control
-from distcollect.transport.links.base import hear_rendezvous
+from distcollect.transport.links.streams import hear_rendezvous
 from distcollect.transport.messages import Rendezvous
 
 

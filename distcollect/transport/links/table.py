@@ -28,7 +28,7 @@ class LinkKind:
 
 LINKS = {
     "gloo": LinkKind(module="gloo", supervisor_end="GlooLink", node_end="GlooLink", is_backend=True),
-    "nccl": LinkKind(module="nccl", supervisor_end="NcclLink", node_end="NcclLink", is_backend=True),
+    "nccl": LinkKind(module="nccl", supervisor_end="LearnerNcclLink", node_end="NodeNcclLink", is_backend=True),
     "rpc": LinkKind(module="rpc", supervisor_end="LearnerRpcLink", node_end="NodeRpcLink"),
     "shm": LinkKind(module="shm", supervisor_end="ShmLink", node_end="ShmLink"),
 }

@@ -1,10 +1,10 @@
 """The two ends of a channel: the supervisor's in the test's process, and a node's in a process that it drives."""
 
 import concurrent.futures
+import contextlib
 import os
 import queue
 import signal
-import socket
 import threading
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch
 from distcollect.transport.channel import Channel
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import LinkSettings
+from distcollect.transport.links.streams import AwaitedStreams, CallingStreams
 from distcollect.transport.links.table import prepare_link
+from distcollect.transport.listener import Credentials, Listener, connect
 from distcollect.transport.messages import Heartbeat, LinkSpec, Rendezvous, WeightsPart
 from distcollect.util import forkserver
 from tests.transport.links import nccl_stand_in
@@ -43,8 +45,9 @@ def in_thread(function, *args):
     return future
 
 
-def settings(spec, is_supervisor, timeout=30):
-    return LinkSettings(spec=spec, timeout=timeout, node_device=torch.device("cpu"), is_supervisor=is_supervisor)
+def settings(spec, streams, timeout=30):
+    is_supervisor, cpu = isinstance(streams, AwaitedStreams), torch.device("cpu")
+    return LinkSettings(spec=spec, timeout=timeout, node_device=cpu, is_supervisor=is_supervisor, streams=streams)
 
 
 def receive(control):
@@ -53,15 +56,15 @@ def receive(control):
     return received
 
 
-def serve(address, spec, before):
+def serve(credentials, spec, before):
     """A node's end. It echoes each message with data, and calls each function that it is sent with its channel."""
     if spec.kind == "nccl":
         nccl_stand_in.install()
-    control = Control(socket.create_connection(address))
+    control = Control(connect(credentials, 0, 0))
     control.send(os.getpid())
     if before:
         before(control)
-    channel = Channel(control, settings(spec, is_supervisor=False))
+    channel = Channel(control, settings(spec, CallingStreams(credentials, node=0, incarnation=0)))
     inbox = queue.SimpleQueue()
 
     def read():
@@ -99,14 +102,21 @@ def stop_after_rendezvous(control):
 class Pair:
     """A node's process, and the supervisor's control connection to it."""
 
-    def __init__(self, stack, kind, before=None, host="127.0.0.1"):
-        self.stack = stack
-        self.spec, close_link = prepare_link(LinkSpec(kind=kind))
-        with socket.create_server((host, 0)) as server:
-            server.settimeout(PATIENCE)
-            node = forkserver.Process(f"{__name__}:serve", server.getsockname(), self.spec, before)
-            stack.callback(node.kill)
-            self.control = Control(server.accept()[0])
+    def __init__(self, stack, kind, before=None, host="127.0.0.1", detour=lambda port: port):
+        """`kind` is a link's name, perhaps after "sealed ". `detour` gives the port by which the node is to call."""
+        self.stack, self.streams, controls = stack, AwaitedStreams(), queue.SimpleQueue()
+        self.spec, close_link = prepare_link(LinkSpec(kind=kind.removeprefix("sealed ")))
+        is_sealed = kind != self.spec.kind
+
+        def admit(stream, claim):
+            self.streams.add(stream) if claim.is_link else controls.put(Control(stream))
+
+        everywhere = host if host == "127.0.0.1" else "0.0.0.0"
+        self.listener = stack.enter_context(contextlib.closing(Listener(everywhere, 0, admit, is_sealed=is_sealed)))
+        stack.callback(self.streams.close)
+        credentials = Credentials([host], detour(self.listener.port), self.listener.secret, is_sealed)
+        stack.callback(forkserver.Process(f"{__name__}:serve", credentials, self.spec, before).kill)
+        self.control = controls.get(timeout=PATIENCE)
         self.pid = self.control.receive()
         stack.callback(self.control.close)
         stack.callback(self.control.hang_up)
@@ -114,7 +124,7 @@ class Pair:
 
     def connect(self, timeout=30):
         """Start setting up the supervisor's end. Returns a future for its channel."""
-        return in_thread(Channel, self.control, settings(self.spec, is_supervisor=True, timeout=timeout))
+        return in_thread(Channel, self.control, settings(self.spec, self.streams, timeout=timeout))
 
     def open(self, timeout=30):
         channel = self.connect(timeout).result(PATIENCE)

@@ -1,4 +1,4 @@
-"""What `NcclLink` needs of CUDA and NCCL, on the CPU, with the ways in which the real ones block and fail.
+"""What the NCCL link needs of CUDA and NCCL, on the CPU, with the ways in which the real ones block and fail.
 
 From the sources of torch's ProcessGroupNCCL and of NCCL's point-to-point calls:
 
@@ -8,11 +8,15 @@ From the sources of torch's ProcessGroupNCCL and of NCCL's point-to-point calls:
 - A send completes only once it has been received.
 - Under TORCH_NCCL_BLOCKING_WAIT, `wait()` blocks and raises errors, and there is no watchdog. Otherwise an aborted call
   seems to succeed, and the watchdog ends the process at a peer's death, unless its error handling is mode 0 or 2.
+
+From NCCL's manual: no call may begin, on any communicator of a GPU, while another thread's is under way, and two ranks
+cannot share a GPU. Only `abort()` may interrupt a call, on its own communicator.
 """
 
 import contextlib
 import ctypes
 import multiprocessing.connection
+import os
 import secrets
 import socket
 import threading
@@ -25,6 +29,8 @@ from distcollect.transport.links import nccl
 
 #: The errors for which torch's watchdog would have ended this process.
 TEARDOWNS = []
+#: The calls that broke the manual's rule on threads, and the groups that have one under way.
+OVERLAPS, BUSY = [], []
 
 
 def getenv(name):
@@ -60,6 +66,10 @@ class Group:
     def start(self, sender, transfer):
         if self.aborted:
             raise RuntimeError("NCCL communicator was aborted")
+        if any(not group.aborted for group in BUSY):
+            OVERLAPS.append(self)
+            raise RuntimeError("NCCL was called from two threads at once")
+        BUSY.append(self)
         if not self.pipes:
             self.make_communicator()
         pipe = self.pipes[sender]
@@ -87,6 +97,7 @@ class Group:
         return self.start(peer, transfer)
 
     def abort(self):
+        OVERLAPS.extend(group for group in BUSY if group is not self and not group.aborted)
         self.aborted = True
         for each in self.sockets:
             with contextlib.suppress(OSError):
@@ -106,6 +117,8 @@ class Work:
             self.error = error
             if self.group.tears_down and not self.group.aborted:
                 TEARDOWNS.append(error)
+        finally:
+            BUSY.remove(self.group)
 
     def wait(self):
         if self.group.blocking_wait or not self.is_send:  # reading what was received waits for the stream anyway
@@ -115,7 +128,7 @@ class Work:
 
 
 class TorchWithOneGpu:
-    """Stands for `torch` inside the link's module. Its GPU is the CPU."""
+    """Stands for `torch` inside the link's module. Its GPU is the CPU, and each process's own by default."""
 
     cuda = SimpleNamespace(
         device_count=lambda: 1,
@@ -123,6 +136,7 @@ class TorchWithOneGpu:
         device=contextlib.nullcontext,
         stream=contextlib.nullcontext,
         Stream=lambda device: None,
+        get_device_properties=lambda device: SimpleNamespace(uuid=os.environ.get("STAND_IN_GPU", os.getpid())),
     )
 
     def device(self, *_):

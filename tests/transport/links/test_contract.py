@@ -15,9 +15,10 @@ from distcollect.transport.messages import Parcel
 from tests.helpers import alive, until
 from tests.transport.links.ends import PATIENCE, in_thread, message, payload, receive, stop_after_rendezvous
 
-every_link = pytest.mark.parametrize("kind", LINKS)
+KINDS = [*LINKS, "sealed gloo", "sealed rpc"]
+every_link = pytest.mark.parametrize("kind", KINDS)
 # Shared memory has no set-up, and its calls never wait.
-every_link_that_waits = pytest.mark.parametrize("kind", [kind for kind in LINKS if kind != "shm"])
+every_link_that_waits = pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "shm"])
 BROKEN = (OSError, RuntimeError)
 SIZES = [1, 5_000_000, 1 << 14, (1 << 14) + 1, 0, 300_000, 7]
 
@@ -158,7 +159,7 @@ def test_hanging_up_ends_the_set_up(kind, make_pair):
 def test_a_set_up_that_gets_nowhere_times_out(kind, make_pair, monkeypatch):
     monkeypatch.setattr(LinkSettings, "connect_timeout", 0.2)
     pair = make_pair(kind, stop_at_once)
-    with pytest.raises(RuntimeError, match=f"the {kind} link did not connect"):
+    with pytest.raises(RuntimeError, match=f"the {pair.spec.kind} link did not connect"):
         pair.connect().result(PATIENCE / 3)
 
 

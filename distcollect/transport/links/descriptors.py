@@ -1,0 +1,145 @@
+"""Finds and replaces the sockets that a library has opened in this process.
+
+gloo and TensorPipe open their own sockets, and take any caller for a peer. Neither has a way to be given a connection.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import platform
+import re
+import select
+import socket
+import struct
+import tempfile
+import time
+from pathlib import Path
+
+Address = tuple[str, int]
+# These calls keep the GIL. A search makes one for each descriptor, and to win the GIL back from a busy script takes 5 ms.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_EPOLL_ADD, _EPOLL_DELETE = 1, 2
+_EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")
+
+
+def pack(address: Address) -> bytes:
+    """How an IPv4 `struct sockaddr` begins."""
+    return struct.pack("=H", socket.AF_INET) + struct.pack("!H", address[1]) + socket.inet_aton(address[0])
+
+
+def _all() -> range:
+    return range(int(re.findall(r"FDSize:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"))[0]))
+
+
+def _has_end(descriptor: int, call: str, wanted: bytes) -> bool:
+    found, size = ctypes.create_string_buffer(16), ctypes.c_uint(16)
+    return getattr(_libc, call)(descriptor, found, ctypes.byref(size)) == 0 and found.raw.startswith(wanted)
+
+
+def _is_listening(descriptor: int) -> bool:
+    value, size = ctypes.c_int(), ctypes.c_uint(4)
+    _libc.getsockopt(descriptor, socket.SOL_SOCKET, socket.SO_ACCEPTCONN, ctypes.byref(value), ctypes.byref(size))
+    return bool(value.value)
+
+
+def find(*, local: Address | None = None, peer: Address | None = None) -> list[int]:
+    """This process's sockets that have these ends."""
+    found = list(_all())
+    for call, address in (("getsockname", local), ("getpeername", peer)):
+        if address is not None:
+            wanted = pack(address)
+            found = [descriptor for descriptor in found if _has_end(descriptor, call, wanted)]
+    return found
+
+
+def close_listener(address: Address) -> int | None:
+    """Put a listener that nobody can reach in the place of the one at `address`. Returns the epoll that watched it.
+
+    The library's thread may be accepting at this moment, and it later takes the descriptor out of its epoll. gloo ends
+    the process if either fails, so the place must hold a real listener, in that epoll.
+    """
+    [descriptor] = filter(_is_listening, find(local=address))
+    with socket.socket(socket.AF_UNIX) as unreachable:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            stack.callback(os.close, opened := os.open(folder, os.O_PATH))
+            unreachable.bind(f"/proc/self/fd/{opened}/socket")  # the folder's own path may be too long for a socket
+        unreachable.listen()
+        epoll = next((each for each in _all() if _libc.epoll_ctl(each, _EPOLL_DELETE, descriptor, None) == 0), None)
+        _put(unreachable, descriptor)
+    if epoll is not None:
+        _watch(epoll, descriptor, events=0, data=0)
+    return epoll
+
+
+def hand_over(sock: socket.socket, *, descriptor: int, epoll: int) -> bool:
+    """Put `sock` in the place of an idle connection. Returns False if the kernel does not list an epoll's entries."""
+    entries = re.findall(r"tfd: *(\d+) events: *(\w+) data: *(\w+)", Path(f"/proc/self/fdinfo/{epoll}").read_text())
+    for number, events, data in entries:
+        if int(number) == descriptor:
+            _libc.epoll_ctl(epoll, _EPOLL_DELETE, descriptor, None)
+            _put(sock, descriptor)
+            _watch(epoll, descriptor, events=int(events, 16) & (select.EPOLLIN | select.EPOLLOUT), data=int(data, 16))
+            return True
+    return False
+
+
+def _put(sock: socket.socket, descriptor: int) -> None:
+    sock.setblocking(False)
+    os.dup2(sock.fileno(), descriptor, inheritable=False)
+
+
+def _watch(epoll: int, descriptor: int, *, events: int, data: int) -> None:
+    if _libc.epoll_ctl(epoll, _EPOLL_ADD, descriptor, _EPOLL_EVENT.pack(events, data)):
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+
+
+def accept_own(door: socket.socket) -> socket.socket:
+    """The next connection to `door` that this process has made. Any other is closed unread."""
+    while True:
+        sock, caller = door.accept()
+        with contextlib.suppress(OSError):
+            # In this order: a connection that still stands cannot share its addresses with a later one of ours.
+            if find(local=caller, peer=door.getsockname()) and sock.getpeername():
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return sock
+        sock.close()
+
+
+def keep_own_connections(address: Address, count: int) -> list[socket.socket]:
+    """Make `count` connections to a library's listener, close it, and cut off everybody else who has called it."""
+    with contextlib.ExitStack() as stack:
+        ours = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
+        callers = [each.getsockname() for each in ours]
+        while not all(accepted := [find(local=address, peer=caller) for caller in callers]):
+            time.sleep(0.001)
+        close_listener(address)
+        _wait_until_free(address)
+        for descriptor in find(local=address):
+            if [descriptor] not in accepted:
+                _cut_off(descriptor, address)
+        for each in ours:
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        stack.pop_all()
+    return ours
+
+
+def _wait_until_free(address: Address) -> None:
+    """A listener lives on until a call of accept that is under way has returned, perhaps with one more connection."""
+    for _ in range(5000):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+            return
+        time.sleep(0.001)
+    raise RuntimeError(f"port {address[1]} of {address[0]} is still open, though this process has closed it")
+
+
+def _cut_off(descriptor: int, address: Address) -> None:
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+        if connection.getsockname() == address:  # or the library has closed it, and the number is another's
+            with contextlib.suppress(OSError):  # the caller has reset it
+                connection.shutdown(socket.SHUT_RDWR)
+            while connection.recv(1 << 16):  # what has arrived could still be read
+                pass
