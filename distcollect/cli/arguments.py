@@ -31,6 +31,7 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
         "--log-dir", metavar="DIR", type=path, default="distcollect-logs", help="a folder shared with the nodes"
     )
     parser.add_argument("--master-addr", metavar="HOST", help="this host's address, if the one found is wrong")
+    parser.add_argument("--tcp-port", metavar="PORT", type=count, help="the one port that nodes call, for a firewall")
 
 
 def cluster_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -39,4 +40,5 @@ def cluster_options(args: argparse.Namespace) -> dict[str, Any]:
         "slurm_kwargs": {"slurm_partition": args.partition, **args.slurm_kwargs},
         "log_dir": args.log_dir,
         "master_addr": args.master_addr,
+        "tcp_port": args.tcp_port,
     }

@@ -19,6 +19,7 @@ import distcollect
 from distcollect.cli import arguments, site
 from distcollect.launch import parameters, slurm
 from distcollect.launch.base import make_run_dir
+from distcollect.transport.listener import Credentials
 from distcollect.util.errors import LaunchError, WorkerError, summary
 
 _FRAME_BYTES, _FRAMES_PER_BATCH = 1 << 20, 16
@@ -26,12 +27,15 @@ _JOB_MINUTES = 5
 _COMMANDS = ("sbatch", "srun", "squeue", "sinfo", "scancel", "scontrol")
 # Apart from the first, each check is named after the `stage` of the errors that fail it.
 _REMEDIES = {
-    "SLURM commands": "run this on the cluster's login host, or load its SLURM module; launcher='mp' needs no SLURM",
+    "SLURM commands": "run this on the cluster's login host, or load its SLURM module, or bind its commands into your "
+    "container; launcher='mp' needs no SLURM",
     "log folder": "pass --log-dir (log_dir in Python) a folder that you can write in and that the nodes share",
     "job": "check --partition against `sinfo`, pass what the site demands, such as --slurm account=NAME, "
     "and see that this Python environment exists on the nodes",
-    "control plane": "pass --master-addr an address that nodes can reach, and allow TCP from nodes to this host",
-    "data plane": "gloo uses a random port at each end: allow TCP both ways, or run the learner inside a job",
+    "control plane": "pass --master-addr an address that nodes can reach, and --tcp-port a port that any firewall opens "
+    "from the nodes to this host",
+    "data plane": "the data link calls the same port as the control connection: open that on the network which "
+    "GLOO_SOCKET_IFNAME names, or unset it",
     "versions": "use one Python environment, on a shared file system, for the learner and the nodes",
 }
 
@@ -55,9 +59,9 @@ def execute(args: argparse.Namespace) -> int:
     except LaunchError as error:
         return _failed("SLURM commands", summary(error))
     _passed("SLURM commands", f"SLURM {version}, partitions {partitions}")
-    _note([*site.environment_notes(), *site.config_notes(config)])
+    _note([*site.environment_notes(), *site.container_notes(settings), *site.config_notes(config)])
     try:
-        make_run_dir(args.log_dir).rmdir()
+        shutil.rmtree(make_run_dir(args.log_dir))
         addresses = " and then at ".join([args.master_addr] if args.master_addr else slurm.own_addresses(cluster))
         _passed("address", f"nodes will look for this host at {addresses}")
         with distcollect.DistributedDataCollector(
@@ -101,9 +105,13 @@ def _examine_job(
 
 
 def _examine_link(collector: distcollect.DistributedDataCollector) -> int:
+    assert collector.run_dir is not None
     if not next(collector)["observation"].all():
         return _failed("data plane", "a batch arrived damaged")
     _passed("data plane", "a batch arrived intact over gloo")
+    port = Credentials.load(collector.run_dir).port
+    _passed("firewall", f"the node called only TCP port {port} of this host, which --tcp-port (tcp_port) fixes")
+    _passed("security", "each connection proved the run's secret, and was encrypted")
     ours, [theirs] = _versions(), collector.call_env("versions")
     if differing := [name for name in ours if ours[name] != theirs.get(name)]:
         details = (f"{name} {ours[name]} here and {theirs.get(name)} there" for name in differing)

@@ -7,6 +7,8 @@ import getpass
 import math
 import os
 import re
+import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -106,6 +108,18 @@ def environment_notes() -> Iterator[Note]:
             topic="variables",
             effect=f"GLOO_SOCKET_IFNAME={interface} picks the interface that carries the data, here and on the nodes",
             remedy="unset it, unless the learner's host and every node have that interface",
+        )
+
+
+def container_notes(settings: Mapping[str, object]) -> Iterator[Note]:
+    """About the container that this process runs in, for nodes with these job parameters."""
+    image = os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
+    if image and "python" not in settings:
+        command = shlex.join(["apptainer", "exec", image, sys.executable])
+        yield Note(
+            topic="container",
+            effect=f"this runs in {image}, but the nodes start {sys.executable} outside it",
+            remedy=f"pass --slurm {shlex.quote(f'python={command}')} (python in slurm_kwargs)",
         )
 
 

@@ -21,12 +21,11 @@ from torch import nn
 from distcollect.collectors.plan import NodeSpecs, Plan
 from distcollect.collectors.requeue import RequeueOnSignal
 from distcollect.learner.engine import Engine, MakePool
-from distcollect.learner.env_calls import setting_name
+from distcollect.learner.env_calls import EnvCall, setting_name
 from distcollect.learner.run import OutOfTasks, Run, TimedOut
 from distcollect.learner.versions import Versions
 from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.util import checks
-from distcollect.util.pickling import serialize
 from distcollect.worker.random_actions import RandomPolicy
 
 Self = TypeVar("Self", bound="BaseCollector")
@@ -270,9 +269,9 @@ class BaseCollector:
         return self._call("configure_env", name, args, kwargs, lasts=True)
 
     def _call(self, method: str, name: str, args: Any, kwargs: Any, *, lasts: bool) -> list[Any]:
-        pickled = serialize(f"{method}'s arguments", (name, args, kwargs))
+        call = EnvCall.of((name, args, kwargs), what=method, lasts=lasts)
         with self._or_shut_down():
-            replies = self._run.call(setting_name(name, args, kwargs), pickled, lasts=lasts)
+            replies = self._run.call(setting_name(name, args, kwargs), call, lasts=lasts)
         return self._run.results(f"{method}({name!r})", replies)
 
     def pop_episodes(self) -> list[dict[str, Any]]:

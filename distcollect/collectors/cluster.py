@@ -79,6 +79,7 @@ class ClusterCollector(BaseCollector):
                 max_restarts=workers.max_restarts,
                 startup_timeout=workers.startup_timeout,
                 handover=cluster.handover,
+                min_members=cluster.min_nodes,
                 run_dir=self.run_dir,
                 port=port or checks.port("tcpport", delayed and delayed.tcpport),
                 address=None if launcher.is_local else cluster.master_addr,

@@ -66,6 +66,16 @@ def is_plain(value: Any, *, weight_ids: Collection[int] = (), depth: int = 0) ->
     return is_plain(value.value) if issubclass(cls, enum.Enum) else is_jax_array(value)
 
 
+def stands_alone(value: Any) -> bool:
+    """Whether `value` is plain, and `decode` makes it again from its stored form alone."""
+
+    def needs_no_more(part: Any) -> bool:
+        needs_more = isinstance(part, enum.Enum | collections.defaultdict) or getattr(part, "is_cuda", False)
+        return not needs_more and (are_scalars(parts := parts_of(part)) or all(map(needs_no_more, parts)))
+
+    return is_plain(value) and needs_no_more(value)
+
+
 def fingerprint(value: Any) -> Hashable:
     """Equal for two plain values only if they have the same types and bits. It shares no memory with `value`."""
     cls: Any = type(value)

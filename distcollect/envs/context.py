@@ -6,8 +6,10 @@ import os
 import sys
 from dataclasses import dataclass
 
+import torch
+
 from distcollect.envs.libs.gym.registrations import Registration, export_registrations, import_registrations
-from distcollect.util import sent_settings
+from distcollect.util import devices, sent_settings
 from distcollect.util.module_settings import changed_settings
 from distcollect.util.script import Script
 from distcollect.util.settings import LoggingSettings, TorchSettings, WarningFilter
@@ -28,6 +30,8 @@ class Context:
     settings: list[sent_settings.SentSetting]
     script: Script
     registrations: list[Registration]
+    #: That of the worker whose process this is, for the processes of its envs.
+    gpu: torch.device | None
     torch: TorchSettings
 
     @staticmethod
@@ -40,10 +44,12 @@ class Context:
             settings=changed_settings(),
             script=Script.capture(),
             registrations=export_registrations(),
+            gpu=devices.own_gpu(),
             torch=TorchSettings.capture(),
         )
 
     def apply(self) -> None:
+        devices.use_device(self.gpu)
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
         sys.setrecursionlimit(max(self.recursion_limit, sys.getrecursionlimit()))
         for each in self.warning_filters:

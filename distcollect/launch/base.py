@@ -7,11 +7,12 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
 from distcollect.util.forkserver import python_command
 
@@ -55,12 +56,16 @@ class Job:
         if self.log is None:
             return None
         try:
-            with self.log.open("rb") as file:
+            with private_folder.open_file(self.log, "rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
                 text = file.read().decode(errors="replace")
         except OSError:
             return None
         return "\n".join(text.splitlines()[-lines:]) if lines else ""
+
+
+class TooManyJobs(LaunchError):
+    """The site limits how many jobs may be in its queue at once, and these would pass that limit."""
 
 
 class Launcher:
@@ -112,6 +117,18 @@ class Launcher:
         return 1
 
 
+def start_as_many_as_fit(start: Callable[[range], list[Job]], nodes: range) -> tuple[list[Job], TooManyJobs | None]:
+    """Jobs for the first of `nodes`, and the refusal of the rest, if any. `start` is as `Launcher.start`."""
+    jobs: list[Job] = []
+    size, refusal = len(nodes), None
+    while size and (next_nodes := nodes[len(jobs) :][:size]):
+        try:
+            jobs += start(next_nodes)
+        except TooManyJobs as error:
+            size, refusal = len(next_nodes) // 2, error
+    return jobs, refusal if len(jobs) < len(nodes) else None
+
+
 def node_command(run_dir: Path, node: int, incarnation: int) -> list[str]:
     """The program that a node's job runs. In a SLURM job array, each task adds its index to `node`."""
     return python_command("distcollect.supervise.node:main", str(run_dir), str(node), str(incarnation))
@@ -123,9 +140,11 @@ def make_run_dir(log_dir: str | os.PathLike[str], *, name: str | None = None) ->
     parent = Path(log_dir).expanduser().absolute()
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=label + time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+        run_dir = Path(tempfile.mkdtemp(prefix=label + time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+        private_folder.mark(run_dir)
     except OSError as error:
         raise LaunchError(
-            f"cannot write in log_dir={str(parent)!r} ({error.strerror}): choose a writable, shared folder",
+            f"cannot write in log_dir={str(parent)!r} ({error.strerror or error}): choose a writable, shared folder",
             stage="log folder",
         ) from None
+    return run_dir

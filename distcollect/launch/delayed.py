@@ -23,7 +23,7 @@ from distcollect.envs.context import Context
 from distcollect.envs.libs.gym.backend import current_backend, set_gym_backend
 from distcollect.launch import slurm, squeue
 from distcollect.launch.base import Job, State, Status, make_run_dir
-from distcollect.launch.mailbox import MailboxServer, write_atomically
+from distcollect.launch.mailbox import MailboxServer
 from distcollect.launch.options import normalise
 from distcollect.launch.parameters import (
     DEFAULT_SLURM_CONF,
@@ -33,7 +33,7 @@ from distcollect.launch.parameters import (
 )
 from distcollect.launch.submitter import Submitter
 from distcollect.launch.watcher import JobWatcher
-from distcollect.util import checks
+from distcollect.util import checks, private_folder
 from distcollect.util.errors import LaunchError
 from distcollect.util.forkserver import python_command
 from distcollect.util.pickling import serialize
@@ -147,6 +147,7 @@ def submitit_delayed_launcher(
             call = functools.partial(function, *args, **kwargs)
             if slurm.is_installed():
                 return _run_as_job(call, delayed, settings)
+            slurm.refuse_inside_a_job("call the decorated function on the login host, or use launcher='mp' without it")
             log.warning("SLURM was not found, so the function and its nodes run on this machine")
             return delayed.run(call)
 
@@ -164,14 +165,14 @@ def _run_as_job(function: Callable[[], Any], delayed: Delayed, settings: Mapping
         default_slurm_conf=DEFAULT_SLURM_CONF,
         delayed=replace(delayed, mailbox=folder),
     )
-    write_atomically(folder / _CALL, pickle.dumps(call))
+    private_folder.write(folder / _CALL, pickle.dumps(call))
     with contextlib.closing(Submitter(folder, settings)) as submitter:
         [job] = submitter.submit(python_command(f"{__name__}:_main", str(folder), forkable=False))
         log.warning("submitted the main job, %s; its log is %s", job.id, job.log)
         ending = _serve(job, folder)
-    if _OUTCOME not in os.listdir(folder):
+    if _OUTCOME not in private_folder.names(folder):
         raise _no_result(job, ending)
-    outcome = pickle.loads((folder / _OUTCOME).read_bytes())
+    outcome = pickle.loads(private_folder.read(folder / _OUTCOME))
     if outcome.traceback is None:
         return pickle.loads(outcome.pickled)
     cause = LaunchError(f"the main job, {job.id}, raised:", stage="user code", remote_traceback=outcome.traceback)
@@ -199,7 +200,7 @@ def _serve(job: Job, folder: Path) -> Status:
     with contextlib.closing(MailboxServer(folder, cluster=job.cluster)) as server:
         while True:
             time.sleep(pause)
-            names = os.listdir(folder)
+            names = private_folder.names(folder)
             pause = _SHORTEST_PAUSE if server.answer(names) else min(2 * pause, _LONGEST_PAUSE)
             if _OUTCOME in names and not has_outcome:  # it is about to end, so look often again
                 watcher, pause, has_outcome = new_watcher(), _SHORTEST_PAUSE, True
@@ -227,7 +228,7 @@ class _Output:
 
     def show_new(self) -> None:
         # There may be no log yet, and a full disk behind stdout must not end the jobs.
-        with contextlib.suppress(OSError), self._path.open("rb") as file:
+        with contextlib.suppress(OSError), private_folder.open_file(self._path, "rb") as file:
             file.seek(self._bytes_shown)
             print(self._decoder.decode(file.read()), end="", flush=True)
             self._bytes_shown = file.tell()
@@ -241,7 +242,7 @@ def _main(path: str) -> None:
         return
     folder = Path(path)
     try:
-        call = pickle.loads((folder / _CALL).read_bytes())
+        call = pickle.loads(private_folder.read(folder / _CALL))
         call.context.apply()
         DEFAULT_SLURM_CONF.clear()
         DEFAULT_SLURM_CONF.update(call.default_slurm_conf)
@@ -252,5 +253,5 @@ def _main(path: str) -> None:
         outcome = _Outcome(pickled=b"", traceback=traceback.format_exc())
         with contextlib.suppress(Exception):
             outcome = replace(outcome, pickled=cloudpickle.dumps(error))
-    write_atomically(folder / _OUTCOME, pickle.dumps(outcome))
+    private_folder.write(folder / _OUTCOME, pickle.dumps(outcome))
     sys.exit(outcome.traceback is not None)

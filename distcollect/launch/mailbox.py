@@ -19,6 +19,7 @@ from typing import Any
 from distcollect.launch import slurm
 from distcollect.launch.base import Job, Launcher, Status
 from distcollect.launch.submitit import SubmititLauncher
+from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
 from distcollect.util.surroundings import Surroundings
 
@@ -43,16 +44,6 @@ class _Reply:
     error: Exception | None = None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    except OSError:
-        partial.unlink(missing_ok=True)
-        raise
-
-
 class MailboxLauncher(Launcher):
     """The job's side. What the job has changed in its surroundings `at_start` is changed for the nodes too."""
 
@@ -67,17 +58,17 @@ class MailboxLauncher(Launcher):
     def _call(self, method: str, **arguments: Any) -> Any:
         request_path = self._mailbox / f"{uuid.uuid4().hex}{_REQUEST}"
         request = _Request(run_dir=self._run_dir, method=method, arguments=arguments)
-        write_atomically(request_path, pickle.dumps(request))
+        private_folder.write(request_path, pickle.dumps(request))
         reply_path, began = request_path.with_suffix(_REPLY), time.monotonic()
-        while reply_path.name not in os.listdir(self._mailbox):  # NFS would cache a failed look-up of the name
+        while reply_path.name not in private_folder.names(self._mailbox):
             if (waited := time.monotonic() - began) > _PATIENCE:
-                request_path.unlink(missing_ok=True)  # or it might yet start a job that nobody waits for
+                private_folder.remove(request_path)  # or it might yet start a job that nobody waits for
                 raise LaunchError(
                     f"the delayed launcher on the login host has not answered for {_PATIENCE} s", stage="job"
                 )
             time.sleep(min(2, 0.1 + waited / 4))
-        reply = pickle.loads(reply_path.read_bytes())
-        reply_path.unlink()
+        reply = pickle.loads(private_folder.read(reply_path))
+        private_folder.remove(reply_path)
         if reply.error is not None:
             raise reply.error
         return reply.result
@@ -133,8 +124,8 @@ class MailboxServer:
         paths = [self._mailbox / name for name in names if name.endswith(_REQUEST)]
         for path in paths:
             try:
-                request = pickle.loads(path.read_bytes())
-                path.unlink()
+                request = pickle.loads(private_folder.read(path))
+                private_folder.remove(path)
             except FileNotFoundError:  # the job has given up on it
                 continue
             try:
@@ -144,7 +135,7 @@ class MailboxServer:
             self._unsent[path.with_suffix(_REPLY)] = pickle.dumps(reply)
         for path, pickled in list(self._unsent.items()):
             with contextlib.suppress(OSError):  # the folder is full, and the job waits
-                write_atomically(path, pickled)
+                private_folder.write(path, pickled)
                 del self._unsent[path]
         return bool(paths)
 

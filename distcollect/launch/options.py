@@ -33,7 +33,9 @@ _SBATCH_FLAGS = frozenset(
     oversubscribe propagate reboot requeue resv_ports spread_job spread_segments stepmgr use_min_nodes verbose
     """.split()  # noqa: SIM905
 )
-_KNOWN = SUBMITIT_PARAMETERS | _SBATCH_VALUES | _SBATCH_FLAGS
+#: The command that runs Python in a job. submitit takes it in its executor's constructor.
+PYTHON = "python"
+_KNOWN = SUBMITIT_PARAMETERS | {PYTHON} | _SBATCH_VALUES | _SBATCH_FLAGS
 _FLAGS = _SBATCH_FLAGS | {"exclusive", "use_srun", "stderr_to_stdout"}
 _SYNONYMS = {
     "cluster": "clusters",
@@ -124,6 +126,8 @@ def _typed(name: str, value: Any, argument: str) -> Any:
     is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     if name in _SHELL_LINES:
         return [str(line) for line in value] if is_list else [str(value)]
+    if name == PYTHON:
+        return _command(shlex.join(map(str, value)) if is_list else str(value).strip(), argument)
     if name == "srun_args":
         return [str(word) for word in value] if is_list else shlex.split(str(value))
     if name in ("array_parallelism", "signal_delay_s"):
@@ -139,6 +143,19 @@ def _typed(name: str, value: Any, argument: str) -> Any:
     if is_list:
         return ",".join(map(str, value))
     return value if isinstance(value, int) else str(value)
+
+
+def _command(text: str, argument: str) -> str:
+    try:
+        if shlex.split(text):
+            return text
+        problem = "it is empty"
+    except ValueError as error:
+        problem = str(error).lower()
+    raise ValueError(
+        f"{argument} has {PYTHON}={text!r}, which is no command ({problem}): "
+        "give one such as 'apptainer exec image.sif python'"
+    )
 
 
 def _number(name: str, value: Any, argument: str) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from distcollect.launch import slurm
-from distcollect.launch.options import ADDITIONAL, SUBMITIT_PARAMETERS, normalise
+from distcollect.launch.options import ADDITIONAL, PYTHON, SUBMITIT_PARAMETERS, normalise
 
 #: Parameters of every node's job, under `slurm_kwargs`. Edit it in place.
 DEFAULT_SLURM_CONF: dict[str, Any] = {"timeout_min": 60}
@@ -99,11 +99,20 @@ def cluster(settings: Mapping[str, Any]) -> str | None:
     return str(settings.get("clusters") or ("" if slurm.names_several(default) else default)) or None
 
 
+def with_python(command: list[str], settings: Mapping[str, Any]) -> list[str]:
+    """A Python command line, run by the job's own `python` if it has one. As in submitit, a shell reads that."""
+    if PYTHON not in settings:
+        return command
+    return ["/bin/sh", "-c", f'exec {settings[PYTHON]} "$@"', PYTHON, *command[1:]]
+
+
 def for_submitit(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments from which submitit writes the batch script."""
     # sbatch takes a backslash as an escape even inside quotes, and submitit quotes as for a shell.
     escaped = {
-        name: value.replace("\\", "\\\\") if isinstance(value, str) else value for name, value in settings.items()
+        name: value.replace("\\", "\\\\") if isinstance(value, str) else value
+        for name, value in settings.items()
+        if name != PYTHON
     }
     # submitit would give each job the wckey "submitit", which a site that enforces wckeys refuses.
     arguments = {"wckey": None} | {name: value for name, value in escaped.items() if name in SUBMITIT_PARAMETERS}

@@ -42,6 +42,16 @@ def is_installed() -> bool:
     return all(shutil.which(command) for command in ("sbatch", "srun"))
 
 
+def refuse_inside_a_job(remedy: str) -> None:
+    """Call this where SLURM's commands are missing. In a job that is no sign of a machine without SLURM."""
+    if (job := own_job_id()) is not None:
+        raise LaunchError(
+            f"this is SLURM job {job}, but sbatch and srun are not on its PATH, as in a container: "
+            f"bind them into it, {remedy}",
+            stage="job",
+        )
+
+
 def stripped_variables() -> list[str]:
     """The environment variables of this process that SLURM's commands, and so the jobs, do not get."""
     return [name for name in list(os.environ) if _is_stripped(name)]
@@ -168,7 +178,9 @@ def own_seconds_left() -> float | None:
         return None
     with contextlib.suppress(CommandError):
         # Not SLURM_JOB_END_TIME, which 22.05 lacks and which misses a limit that was raised.
-        return parse_duration(run("squeue", "--noheader", f"--jobs={job}", "--format=%L", cluster=own_cluster()))
+        lines = run("squeue", "--noheader", f"--jobs={job}", "--format=%L", cluster=own_cluster()).split()
+        # A heterogeneous job has a line for each component.
+        return min((seconds for seconds in map(parse_duration, lines) if seconds is not None), default=None)
     return None
 
 

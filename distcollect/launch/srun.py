@@ -7,12 +7,13 @@ import math
 import os
 import subprocess
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from distcollect.launch import slurm
+from distcollect.launch import parameters, slurm
 from distcollect.launch.base import Job, Launcher, State, Status, node_command
+from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
 from distcollect.util.forkserver import describe_exit
 from distcollect.util.surroundings import Surroundings
@@ -31,7 +32,7 @@ class SrunLauncher(Launcher):
 
     poll_interval = 0.2
 
-    def __init__(self, run_dir: Path, *, name: str = "distcollect") -> None:
+    def __init__(self, run_dir: Path, settings: Mapping[str, Any]) -> None:
         if "SLURM_JOB_ID" not in os.environ or "SLURM_JOB_NODELIST" not in os.environ:
             raise LaunchError(
                 "launcher='srun' needs an allocation: run under sbatch or salloc, or use launcher='submitit'",
@@ -42,9 +43,9 @@ class SrunLauncher(Launcher):
                 f"launcher='srun' cannot start steps on another cluster, {cluster}: run the learner there, with sbatch",
                 stage="job",
             )
-        self._run_dir, self._name, self._allocation = run_dir, name, os.environ["SLURM_JOB_ID"]
-        hosts = slurm.run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
-        self._hosts = sorted(hosts, key=lambda host: host == os.environ.get("SLURMD_NODENAME"))
+        self._run_dir, self._settings, self._allocation = run_dir, settings, os.environ["SLURM_JOB_ID"]
+        self._components = _allocated_hosts()
+        self._hosts = sorted(self._components, key=lambda host: host == os.environ.get("SLURMD_NODENAME"))
         self._surroundings = Surroundings.capture()
         self._steps: dict[str, subprocess.Popen[bytes]] = {}
         self._step_hosts: dict[str, str] = {}
@@ -66,12 +67,13 @@ class SrunLauncher(Launcher):
     def _start(self, node: int, incarnation: int, host: str) -> Job:
         log_path = self._run_dir / f"node-{node}.log"
         job = Job(id=f"{self._allocation}/{node}.{incarnation}", log=log_path)
-        srun = ["srun", f"--jobid={self._allocation}", f"--nodelist={host}", f"--job-name={self._name}", *_STEP_OPTIONS]
+        srun = ["srun", f"--jobid={self._allocation}", *self._components[host], f"--nodelist={host}", *_STEP_OPTIONS]
+        command = parameters.with_python(node_command(self._run_dir, node, incarnation), self._settings)
         environment = slurm.clean_environment(self._surroundings)
         environment.pop(slurm.TOKEN_VARIABLE, None)
-        with log_path.open("ab") as log:
+        with private_folder.open_file(log_path, "ab") as log:
             self._steps[job.id] = subprocess.Popen(
-                [*srun, *node_command(self._run_dir, node, incarnation)],
+                [*srun, f"--job-name={self._settings['job_name']}", *command],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -111,6 +113,17 @@ class SrunLauncher(Launcher):
 
     def neighbours(self, nodes: int) -> int:
         return math.ceil(nodes / len(self._hosts))
+
+
+def _allocated_hosts() -> dict[str, list[str]]:
+    """Each with the option that picks its component, if the job is heterogeneous."""
+    ids = {value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID_HET_GROUP_")}
+    components = {f"_HET_GROUP_{number}": [f"--het-group={number}"] for number in range(len(ids))}
+    return {
+        host: options
+        for suffix, options in (components if len(ids) > 1 else {"": []}).items()
+        for host in slurm.run("scontrol", "show", "hostnames", os.environ[f"SLURM_JOB_NODELIST{suffix}"]).split()
+    }
 
 
 def _wait_for(steps: list[subprocess.Popen[bytes]], seconds: float = 2) -> None:

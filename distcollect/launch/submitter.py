@@ -9,19 +9,22 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from distcollect.launch import janitor, parameters, slurm
-from distcollect.launch.base import Job
-from distcollect.util import compat
+from distcollect.launch.base import Job, TooManyJobs
+from distcollect.util import compat, private_folder
 from distcollect.util.errors import LaunchError
 from distcollect.util.forks import keep_from_forks
 from distcollect.util.surroundings import Surroundings
 
 _SBATCH_TIMEOUT = 120  # seconds
+# Such as QOSMaxSubmitJobPerUserLimit, AssocGrpSubmitJobsLimit and MaxSubmitJobsPerAccount.
+_SUBMIT_LIMIT = re.compile("(Max|Grp)SubmitJob")
 # A site's wrapper may add a banner to the output of --parsable, or drop that option.
 _ID_LINES = (r"^Submitted batch job (\d+)(?: on cluster (\S+))?", r"^(\d+)(?:;(\S+))?\s*$")
 
@@ -48,24 +51,25 @@ class Submitter:
         self._janitor: subprocess.Popen[bytes] | None = None
 
     def submit(self, command: list[str], *, count: int = 1, avoid: Collection[str] = ()) -> list[Job]:
-        """One job, or one array of `count`. `avoid` is as in `Launcher.start`."""
+        """One job, or one array of `count`, for a `python_command`. `avoid` is as in `Launcher.start`."""
         self._cancel_latecomers()
-        script = self._folder / f"batch-{uuid.uuid4().hex[:8]}.sh"
         # A plain command: submitit's own runner would ignore SIGTERM and requeue the job by itself.
         text = compat.submitit_batch_script(
-            shlex.join(command),
+            shlex.join(parameters.with_python(command, self._settings)),
             folder=self._folder,
             array_size=count if count > 1 else None,
             parameters=parameters.for_submitit({"array_parallelism": count, **self._settings}),
         )
-        script.write_text(text)
         # On the command line, since SBATCH_ACCOUNT would win over the script.
         options = [f"--account={self._settings['account']}"] if "account" in self._settings else []
-        options += self._exclusion(avoid, [*options, str(script)])
-        submission = self._sbatch(script, options)
+        # Not from the run's folder, which others may be able to swap before sbatch reads it.
+        with tempfile.TemporaryDirectory(prefix="distcollect-") as folder:
+            script = Path(folder, f"batch-{uuid.uuid4().hex[:8]}.sh")
+            script.write_text(text)
+            submission = self._sbatch(script, [*options, *self._exclusion(avoid, [*options, str(script)])])
         self._submitted.append(submission)
-        with contextlib.suppress(OSError):  # the name is only a convenience, and the job is in the queue by now
-            (self._folder / f"{submission.id}_submission.sh").symlink_to(script.name)
+        with contextlib.suppress(OSError):  # the copy is only a convenience, and the job is in the queue by now
+            private_folder.write(self._folder / f"{submission.id}_submission.sh", text.encode())
         ids = [f"{submission.id}_{task}" for task in range(count)] if count > 1 else [submission.id]
         return [Job(id=id, log=compat.submitit_log(self._folder, id), cluster=submission.cluster) for id in ids]
 
@@ -108,7 +112,8 @@ class Submitter:
             if not error.unanswered:
                 self._unanswered.discard(script)
                 self._tell_janitor(script=str(script), refused=True)
-                raise LaunchError(f"SLURM refused the job: {error.stderr or error.message}", stage="job") from None
+                refusal = TooManyJobs if _SUBMIT_LIMIT.search(error.stderr) else LaunchError
+                raise refusal(f"SLURM refused the job: {error.stderr or error.message}", stage="job") from None
             submission, problem = None, error.message
         else:
             submission, problem = self._read_id(output), f"sbatch printed no job id, but {output.strip()!r}"

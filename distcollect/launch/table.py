@@ -21,6 +21,10 @@ log = logging.getLogger("distcollect")
 def _submitit(run_dir: Path, settings: Mapping[str, Any]) -> Launcher:
     if slurm.is_installed():
         return SubmititLauncher(run_dir, settings)
+    slurm.refuse_inside_a_job(
+        "use launcher='mp' to run the nodes in this job, "
+        "or use submitit_delayed_launcher, which submits them from the login host"
+    )
     log.warning("SLURM was not found, so the nodes run on this machine; launcher='mp' does that without this note")
     return LocalLauncher(run_dir)
 
@@ -36,7 +40,7 @@ def _submitit_delayed(run_dir: Path, settings: Mapping[str, Any]) -> Launcher:
 LAUNCHERS: dict[str, Callable[[Path, Mapping[str, Any]], Launcher]] = {
     "submitit": _submitit,
     "submitit_delayed": _submitit_delayed,
-    "srun": lambda run_dir, settings: SrunLauncher(run_dir, name=settings["job_name"]),
+    "srun": SrunLauncher,
     "mp": lambda run_dir, settings: LocalLauncher(run_dir),
 }
 #: Those that work only inside a decorated function, and so not for the `distcollect` command.

@@ -26,8 +26,8 @@ _FIELDS: dict[str, type] = {
     "task_checksum": int,  # of all of them
     "checksum_is_of_last_task": bool,  # instead, if no batch has been delivered since a resume from format 2
     "episodes": int,  # as in `stats()`
-    # By name, the pickle of each `configure_env` call as a tensor of bytes. These refer to a function of
-    # `distcollect.util.pickling`, which must therefore stay where it is.
+    # By name, each `configure_env` call as a plain value. One with other objects, or from format 2, is a pickle in a
+    # tensor of bytes. Those refer to a function of `distcollect.util.pickling`, which must therefore stay where it is.
     "env_configuration": Mapping,
     "env_statistics": Mapping,  # by node and worker there: what the env's normalising wrappers have learnt
 }
@@ -62,14 +62,6 @@ def validated(state: Any) -> dict[str, Any]:
         if not isinstance(value, kind) or (kind in (int, str) and not str(value).isdecimal()):
             raise ValueError(f"the checkpoint is damaged: its {name!r} is {value!r}")
     for name, call in state["env_configuration"].items():
-        if not isinstance(call, torch.Tensor) or call.dtype is not torch.uint8:
+        if not (call.dtype is torch.uint8 if isinstance(call, torch.Tensor) else type(call) is tuple):
             raise ValueError(f"the checkpoint is damaged: its call of configure_env({name!r}) is {call!r}")
     return dict(state)
-
-
-def store_calls(calls: Mapping[str, bytes]) -> dict[str, torch.Tensor]:
-    return {name: torch.frombuffer(bytearray(pickled), dtype=torch.uint8) for name, pickled in calls.items()}
-
-
-def load_calls(stored: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
-    return {name: tensor.numpy(force=True).tobytes() for name, tensor in stored.items()}

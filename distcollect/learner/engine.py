@@ -17,7 +17,7 @@ from distcollect.learner.assembly import BatchBuffer, Schemas
 from distcollect.learner.busy_workers import BusyWorkers
 from distcollect.learner.dispatcher import Dispatcher
 from distcollect.learner.duplicates import Duplicates
-from distcollect.learner.env_calls import EnvCalls
+from distcollect.learner.env_calls import EnvCall, EnvCalls
 from distcollect.learner.env_shapes import EnvShapes
 from distcollect.learner.episode_batches import GroupBuffer, GroupedBatch
 from distcollect.learner.group_losses import GroupLosses
@@ -245,6 +245,7 @@ class Engine:
         self, weights: Weights, *, grouped: Sequence[GroupedBatch], deadline: float
     ) -> BatchBuffer | GroupBuffer | None:
         """The next batch. After None, the request stays open. `grouped` are batches of episodes to begin."""
+        self._memory.pin_what_was_missing()
         with self._lock:
             self.raise_if_ended()
             if weights.version != self._version_sent:
@@ -276,16 +277,16 @@ class Engine:
             }
             return {worker: self._lost_at.pop(worker) for worker in sorted(self._lost_at.keys() - waiting)}
 
-    def call(self, name: str, pickled: bytes, *, lasts: bool) -> list[Reply]:
+    def call(self, name: str, env_call: EnvCall, *, lasts: bool) -> list[Reply]:
         """The replies of all live workers to a call on their envs. If it `lasts`, later workers get it too."""
         with self._lock:
             self.raise_if_ended()
-            for call in self.calls.begin(name, pickled, workers=self.dispatcher.scheduler.live, lasts=lasts):
+            for call in self.calls.begin(name, env_call, workers=self.dispatcher.scheduler.live, lasts=lasts):
                 self.pool.send(call)
             self._wait_for("configure_env" if lasts else "call_env", lambda: not self.calls.awaited, math.inf)
             return self.calls.finish()
 
-    def restore_configuration(self, calls: Mapping[str, bytes]) -> None:
+    def restore_configuration(self, calls: Mapping[str, EnvCall]) -> None:
         """Make a checkpoint's calls of `configure_env` on every env, before its first step."""
         with self._lock:
             for call in self.calls.restore(calls, workers=self.dispatcher.scheduler.live):

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from distcollect.data import plain
 from distcollect.learner.env_statistics import EnvStatistics
 from distcollect.learner.topology import Topology
 from distcollect.transport.messages import Call, Reply
 from distcollect.util.errors import WorkerError
+from distcollect.util.pickling import serialize
 
 
 def setting_name(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -21,6 +26,31 @@ def setting_name(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return f"{method}({', '.join(f'{keyword}=' for keyword in sorted(kwargs))})" if kwargs else method
 
 
+@dataclass(frozen=True, kw_only=True)
+class EnvCall:
+    """A call of an env's method, given as `(name, args, kwargs)`."""
+
+    #: For the workers.
+    pickled: bytes
+    #: For a checkpoint, as `data/plain.py` encodes it. None if it holds other objects, or is not to last.
+    plain: Any = None
+
+    @staticmethod
+    def of(call: tuple[str, Any, Any], *, what: str, lasts: bool) -> EnvCall:
+        pickled = serialize(f"{what}'s arguments", call)
+        return EnvCall(pickled=pickled, plain=plain.encode(call) if lasts and plain.stands_alone(call) else None)
+
+    def stored(self) -> Any:
+        return torch.frombuffer(bytearray(self.pickled), dtype=torch.uint8) if self.plain is None else self.plain
+
+    @staticmethod
+    def from_stored(stored: Any) -> EnvCall:
+        """A pickle is passed on as it is, and only the workers load it."""
+        if isinstance(stored, torch.Tensor):
+            return EnvCall(pickled=stored.numpy(force=True).tobytes())
+        return EnvCall.of(plain.decode(stored, gpu=torch.device("cpu")), what="configure_env", lasts=True)
+
+
 class EnvCalls:
     """Makes the `Call`s to send, and takes their replies."""
 
@@ -30,20 +60,21 @@ class EnvCalls:
         #: A new worker loads them after its configuration.
         self.statistics = EnvStatistics(topology)
         #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
-        self.configuration: Mapping[str, bytes] = {}
-        #: The number and name of the user's latest call, and its pickle if workers that join meanwhile need it too.
+        self.configuration: Mapping[str, EnvCall] = {}
+        #: The number and name of the user's latest call, and the call itself if workers that join meanwhile need it too.
         self._number, self._name = -1, ""
-        self._lasting: bytes | None = None
+        self._lasting: EnvCall | None = None
         self.awaited: set[int] = set()
         self._replies: dict[int, Reply] = {}
         #: By number, the worker and name of each repeated call that has not been answered.
         self._repeats: dict[int, tuple[int, str]] = {}
 
-    def begin(self, name: str, pickled: bytes, *, workers: Collection[int], lasts: bool) -> list[Call]:
-        self._number, self._name, self._lasting = next(self._numbers), name, pickled if lasts else None
+    def begin(self, name: str, call: EnvCall, *, workers: Collection[int], lasts: bool) -> list[Call]:
+        self._number, self._name, self._lasting = next(self._numbers), name, call if lasts else None
         self.awaited, self._replies = set(workers), {}
         return [
-            Call(worker=worker, number=self._number, name=self._name, pickled=pickled) for worker in sorted(workers)
+            Call(worker=worker, number=self._number, name=self._name, pickled=call.pickled)
+            for worker in sorted(workers)
         ]
 
     def finish(self) -> list[Reply]:
@@ -54,11 +85,11 @@ class EnvCalls:
         self._lasting, self._replies = None, {}
         return replies
 
-    def _remember(self, calls: Mapping[str, bytes]) -> None:
+    def _remember(self, calls: Mapping[str, EnvCall]) -> None:
         earlier = {name: each for name, each in self.configuration.items() if name not in calls}
         self.configuration = {**earlier, **calls}
 
-    def restore(self, calls: Mapping[str, bytes], *, workers: Iterable[int]) -> list[Call]:
+    def restore(self, calls: Mapping[str, EnvCall], *, workers: Iterable[int]) -> list[Call]:
         """Take over a checkpoint's configuration, and repeat it on the workers that have joined."""
         self._remember(calls)
         return [call for worker in sorted(workers) for call in self._repeat(worker, calls)]
@@ -68,15 +99,15 @@ class EnvCalls:
         calls = self._repeat(worker, self.configuration)
         if self._lasting is not None:
             self.awaited.add(worker)
-            calls.append(Call(worker=worker, number=self._number, name=self._name, pickled=self._lasting))
+            calls.append(Call(worker=worker, number=self._number, name=self._name, pickled=self._lasting.pickled))
         return calls
 
-    def _repeat(self, worker: int, calls: Mapping[str, bytes]) -> list[Call]:
-        calls = {**calls, **self.statistics.calls_for(worker)}
-        numbers = {name: next(self._numbers) for name in calls}
+    def _repeat(self, worker: int, calls: Mapping[str, EnvCall]) -> list[Call]:
+        pickles = {name: call.pickled for name, call in calls.items()} | self.statistics.calls_for(worker)
+        numbers = {name: next(self._numbers) for name in pickles}
         self._repeats |= {number: (worker, name) for name, number in numbers.items()}
         return [
-            Call(worker=worker, number=numbers[name], name=name, pickled=pickled) for name, pickled in calls.items()
+            Call(worker=worker, number=numbers[name], name=name, pickled=pickled) for name, pickled in pickles.items()
         ]
 
     def lose(self, workers: Collection[int]) -> None:

@@ -16,6 +16,7 @@ from distcollect.data.exclusion import is_excluded
 from distcollect.data.keys import NEXT_DONE
 from distcollect.learner import assembly, checkpoint
 from distcollect.learner.engine import Engine
+from distcollect.learner.env_calls import EnvCall
 from distcollect.learner.episode_batches import EpisodePlanner, GroupBuffer, GroupedBatch, pad_episodes
 from distcollect.learner.episode_log import EpisodeLog
 from distcollect.learner.info_columns import InfoColumns
@@ -242,11 +243,11 @@ class Run:
         for worker, serial in self.engine.take_lost_workers().items():
             self._log.lose(worker, before_serial=serial)
 
-    def call(self, name: str, pickled: bytes, *, lasts: bool) -> list[Reply]:
-        """Each worker's reply to a pickled call on its envs. `results` opens them."""
+    def call(self, name: str, call: EnvCall, *, lasts: bool) -> list[Reply]:
+        """Each worker's reply to a call on its envs. `results` opens them."""
         if not self._has_enough_nodes:
             self.engine.wait_for_nodes(self._min_nodes)
-        return self.engine.call(name, pickled, lasts=lasts)
+        return self.engine.call(name, call, lasts=lasts)
 
     def results(self, what: str, replies: list[Reply]) -> list[Any]:
         for reply in replies:
@@ -262,7 +263,7 @@ class Run:
             "format_version": checkpoint.FORMAT_VERSION,
             "entropy": str(self.seed),
             "generation": dispatcher.generation,
-            "env_configuration": checkpoint.store_calls(self.engine.calls.configuration),
+            "env_configuration": {name: call.stored() for name, call in self.engine.calls.configuration.items()},
             "env_statistics": self.engine.calls.statistics.state(),
             **vars(progress),
             **self.versions.state(progress.batches),
@@ -276,13 +277,14 @@ class Run:
                 f"the checkpoint is at frame {frames}, from which batches of frames_per_batch={size} "
                 f"do not lead to total_frames={total}: change one of the two"
             )
+        calls = {name: EnvCall.from_stored(stored) for name, stored in state["env_configuration"].items()}
         self.versions.load(state)
         self.engine.calls.statistics.load(state["env_statistics"])
         self.progress = Progress(**{name: state[name] for name in vars(self.progress)})
         self._trajectories.next_id, self._log.episodes = state["next_traj_id"], state["episodes"]
         self.seed = int(state["entropy"])
         self.engine.dispatcher.generation = state["generation"] + 1
-        self.engine.restore_configuration(checkpoint.load_calls(state["env_configuration"]))
+        self.engine.restore_configuration(calls)
 
     def note_ending(self, error: BaseException | None) -> None:
         """Remember `error` as the reason for the end of the run, unless it has ended already."""

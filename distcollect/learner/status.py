@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from distcollect.learner.journal import Entry
 from distcollect.learner.run import Run, describe_failure
+from distcollect.util import private_folder
 from distcollect.util.resources import start_thread
 
 log = logging.getLogger("distcollect")
@@ -256,7 +257,8 @@ def write(status: Status, run_dir: Path) -> None:
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(text)
-        partial.replace(run_dir / FILE_NAME)
+        with private_folder.entered(run_dir) as inside:
+            partial.replace(inside / FILE_NAME)
     except OSError:
         partial.unlink(missing_ok=True)
         raise

@@ -83,7 +83,7 @@ class ActingPolicy:
         """The policy for another process, without the weights' values: those come with the first version."""
         modules = nets.modules_of(self.networks).values()
         try:
-            return serialize("policy", self, reductions=without_values(self.tensors(), modules))
+            return serialize("policy", self, reductions=without_values(self.tensors(), modules), back_to_gpu=False)
         except TypeError:
             for name, hook in hooks_of(self.networks):
                 serialize(name, hook)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from distcollect.supervise.vocabulary import GiveUp, LaunchId
 from distcollect.transport.messages import Failed
+from distcollect.util import private_folder
 
 
 def unreachable_marker(id: LaunchId) -> str:
@@ -35,5 +35,5 @@ def diagnose(give_up: GiveUp) -> Failed:
 
 def _names_in(folder: Path) -> list[str]:
     with contextlib.suppress(OSError):
-        return os.listdir(folder)  # NFS would cache a failed look-up of one name
+        return private_folder.names(folder)
     return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import logging
 import threading
 import time
 import traceback
@@ -15,7 +16,7 @@ from typing import Any
 
 from distcollect.data.fragment import Fragment
 from distcollect.launch import slurm
-from distcollect.launch.base import Job, Launcher, State
+from distcollect.launch.base import Job, Launcher, State, TooManyJobs, start_as_many_as_fit
 from distcollect.launch.watcher import JobWatcher
 from distcollect.supervise import report
 from distcollect.supervise import vocabulary as v
@@ -49,6 +50,7 @@ from distcollect.util.hardware import PYTHON_VERSION
 from distcollect.util.locks import released
 from distcollect.util.resources import reserve_descriptors, start_thread
 
+log = logging.getLogger("distcollect")
 _TICK_SECONDS = 0.2
 #: How often to ask for the time limits of running jobs, which an administrator may change.
 _TIME_LIMIT_SECONDS = 60
@@ -66,6 +68,7 @@ class Fleet:
         max_restarts: See `Supervisor`.
         startup_timeout: See `Supervisor`.
         handover: See `Supervisor`.
+        min_members: How many members' jobs must fit within the site's limit on jobs; the rest come later. None is all.
         run_dir: Where remote nodes find the run's credentials.
         port: The port to listen on, or 0 for any.
         address: Where nodes find this host, in place of the launcher's own idea.
@@ -81,13 +84,14 @@ class Fleet:
         max_restarts: int | None,
         startup_timeout: float,
         handover: bool = False,
+        min_members: int | None = None,
         run_dir: Path | None = None,
         port: int = 0,
         address: str | None = None,
         before_hanging_up: Callable[[], None] = lambda: None,
     ) -> None:
         self._launcher, self._emit, self._name_of, self._run_dir = launcher, emit, name_of, run_dir
-        self._before_hanging_up = before_hanging_up
+        self._before_hanging_up, self._min_members = before_hanging_up, min_members
         self._watcher = JobWatcher(poll=launcher.poll, interval=launcher.poll_interval)
         self._time_limits_due = 0.0
         self._seen_running: set[Job] = set()
@@ -103,6 +107,8 @@ class Fleet:
         # The launcher may wait for SLURM, so its work is left to the fleet's own thread.
         self._launcher_lock = threading.RLock()
         self._launcher_work: collections.deque[v.Submit | v.Cancel] = collections.deque()
+        #: A refusal that also holds for the other jobs which are due now, so that sbatch is not asked for each.
+        self._queue_is_full: TooManyJobs | None = None
         self._departures = Departures(
             emit=emit, launch=self._add_launcher_work, replacements_wait=not launcher.has_time_limits
         )
@@ -155,7 +161,7 @@ class Fleet:
                     for number, spec in enumerate(specs, first)
                 ]
             try:
-                jobs = self._start(range(first, total), incarnation=0, avoid=self._supervisor.bad_hosts)
+                jobs, refusal = self._start_first_jobs(range(first, total))
             except BaseException:
                 with self._lock:
                     del self._specs[first:]
@@ -163,8 +169,31 @@ class Fleet:
                 raise
             if self._is_closing:  # a signal handler closed the fleet meanwhile
                 self._launcher.close()
-        for id, job in zip(ids, jobs, strict=True):
+        for id, job in zip(ids, jobs, strict=False):
             self._handle(v.Submitted(id=id, job=job))
+        for id in ids[len(jobs) :]:
+            self._handle(v.SubmitFailed(id=id, reason=refusal))
+
+    def _start_first_jobs(self, members: range) -> tuple[list[Job], str]:
+        """As many as the site takes now, and why it takes no more."""
+        with contextlib.ExitStack() as on_failure:
+
+            def start(some: range) -> list[Job]:
+                for job in (started := self._start(some, incarnation=0, avoid=self._supervisor.bad_hosts)):
+                    on_failure.callback(self._launcher.stop, job)
+                return started
+
+            jobs, refusal = start_as_many_as_fit(start, members)
+            problem = (
+                f"only {len(jobs)} of {len(members)} nodes' jobs fit within the site's limit. {_one_line(refusal)}"
+            )
+            if refusal and members.start + len(jobs) < (self._min_members or members.stop):
+                remedy = "Set min_nodes to start with fewer, or use launcher='srun' to run all in the learner's job"
+                raise LaunchError(f"{problem}. {remedy}", stage="job")
+            on_failure.pop_all()
+        if refusal:
+            log.warning("%s. The others are submitted when there is room", problem)
+        return jobs, _one_line(refusal)
 
     def send(self, command: Command) -> None:
         """Never waits. A command for a lost worker is dropped, as its `Lost` event is on the way."""
@@ -377,6 +406,7 @@ class Fleet:
             while not self._is_closing:
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
+                self._queue_is_full = None
                 while self._launcher_work and not self._is_closing:
                     self._use_launcher(self._launcher_work.popleft())
                 self._watch_jobs()
@@ -388,11 +418,15 @@ class Fleet:
         with self._launcher_lock:
             if isinstance(action, v.Cancel):
                 self._launcher.stop(action.job)
+                self._queue_is_full = None
                 return
             try:
+                if self._queue_is_full is not None:
+                    raise self._queue_is_full
                 [job] = self._start([action.id.member], incarnation=action.id.incarnation, avoid=action.avoid)
             except LaunchError as error:
-                self._handle(v.SubmitFailed(id=action.id, reason=" ".join(str(error).split())))
+                self._queue_is_full = error if isinstance(error, TooManyJobs) else None
+                self._handle(v.SubmitFailed(id=action.id, reason=_one_line(error)))
             else:
                 self._handle(v.Submitted(id=action.id, job=job))
 
@@ -421,6 +455,10 @@ class Fleet:
             self._handle(v.OwnJobSeen(seconds_left=slurm.own_seconds_left()))
         for job, status in statuses.items():
             self._handle(v.JobSeen(id=jobs[job][0], status=status))
+
+
+def _one_line(error: Exception | None) -> str:
+    return " ".join(str(error).split())
 
 
 def name_node(number: int, spec: NodeSpec) -> str:

@@ -14,6 +14,7 @@ import torch
 from distcollect.envs.errors import EnvRaised
 from distcollect.supervise.worker_endpoint import WorkerEndpoint
 from distcollect.transport.messages import Collect, Command, Event, HostLoss, NodeSpec
+from distcollect.util.devices import using_device
 from distcollect.util.errors import WorkerError, headline
 from distcollect.util.memory import Recycler
 from distcollect.util.seeding import PrivateGenerators
@@ -23,14 +24,14 @@ class InProcessPool:
     """Its worker runs in the caller's thread, and leaves the caller's random streams alone."""
 
     def __init__(self, *, emit: Callable[[Event], None], device: torch.device) -> None:
-        self._emit = emit
+        self._emit, self._device = emit, device
         self._generators = PrivateGenerators(device)
         self._worker: WorkerEndpoint | None = None
 
     @contextlib.contextmanager
     def _user_code(self) -> Iterator[None]:
         try:
-            with self._generators:
+            with self._generators, using_device(self._device):
                 yield
         except Exception as error:
             cause = error.__cause__ if isinstance(error, EnvRaised) and error.__cause__ else error

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from distcollect.util import private_folder
 from distcollect.util.resources import start_thread
 from distcollect.util.text import printable
 
@@ -64,7 +65,7 @@ class LogForwarder:
 
 
 def _new_lines(path: Path, log: _Log, with_unfinished_line: bool) -> list[str]:
-    with path.open("rb") as file:
+    with private_folder.open_file(path, "rb") as file:
         start = max(log.bytes_shown, file.seek(0, os.SEEK_END) - _MOST_BYTES)
         file.seek(start)
         data = file.read(_MOST_BYTES)

@@ -52,9 +52,10 @@ from distcollect.transport.messages import (
     WeightsPart,
 )
 from distcollect.transport.weights import SharedWeightsReceiver, WeightsReceiver
-from distcollect.util import descendants, forkserver, shutdown
+from distcollect.util import descendants, forkserver, private_folder, shutdown
+from distcollect.util.devices import use_device
 from distcollect.util.errors import LaunchError, WorkerError, headline
-from distcollect.util.hardware import PYTHON_VERSION, share_cpus
+from distcollect.util.hardware import PYTHON_VERSION, require_device, share_cpus
 from distcollect.util.job_memory import share_memory
 from distcollect.util.resources import reserve_descriptors, start_thread
 from distcollect.util.warning_relay import WarningRelay
@@ -66,14 +67,18 @@ _SIGNAL_CHECK_SECONDS = 0.5  # the longest that an idle main thread leaves a sig
 
 def main(run_dir: str, node: str, incarnation: str) -> None:
     """The entry point under SLURM."""
+    if "SLURM_JOB_ID" not in os.environ:
+        sys.exit("the command in slurm_kwargs' python must pass the environment on, which --cleanenv does not")
     id = LaunchId(int(node) + int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)), int(incarnation))
     try:
         credentials = Credentials.load(Path(run_dir))
     except FileNotFoundError:
         sys.exit(f"the run in {run_dir} has ended, or this host cannot see that folder")
+    except private_folder.SwappedFolder as error:
+        sys.exit(str(error))
     gc.freeze()  # so that `wind_up` need not search the imported modules
     forkserver.become_template()
-    run(credentials, *id, on_unreachable=Path(run_dir, unreachable_marker(id)).touch)
+    run(credentials, *id, on_unreachable=lambda: private_folder.write(Path(run_dir, unreachable_marker(id)), b""))
 
 
 def run(
@@ -233,6 +238,9 @@ class _Node:
         if self._is_its_own_worker:
             self._warnings.start(also_show=spec.has_log)
             assert spec.context is not None
+            use_device(
+                require_device("device", spec.workers[0].device)
+            )  # before the script's imports, which may render
             pickle.loads(spec.context).apply()
             return WorkerEndpoint(spec, self._emit, self._channel.link.allocate)
         self._launcher = LocalLauncher(None)

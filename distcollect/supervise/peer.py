@@ -224,7 +224,9 @@ class Peer:
     def _fail(self, error: Exception) -> None:
         if isinstance(error, Refused):
             self._on_message(error.args[0])
-        elif isinstance(error, TooLarge | MemoryError | LaunchError | ImportError):  # a replacement would fare no better
+        elif isinstance(
+            error, TooLarge | MemoryError | LaunchError | ImportError
+        ):  # a replacement would fare no better
             self._on_message(Failed(error=type(error), message=str(error), stage="data plane"))
         is_closed = isinstance(error, ConnectionError) or "by peer" in str(error)  # gloo has one type for all errors
         self.hang_up(_CLOSED if is_closed else f"its link broke ({' '.join(str(error).split())})")

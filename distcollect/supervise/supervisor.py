@@ -57,7 +57,7 @@ class Supervisor:
         self._actions: list[v.Action] = []
 
     def add(self, *, name: str, workers: tuple[int, ...], now: float, runs_groups: bool = False) -> v.LaunchId:
-        """Take on a member. The caller submits its first job, together with others, and reports `Submitted`."""
+        """Take on a member. The caller submits its first job, together with others, and reports on it."""
         first = Incarnation(id=v.LaunchId(len(self.members), 0), created_at=now, avoided=self.bad_hosts)
         self.members.append(member := Member(name=name, workers=workers, current=first, runs_groups=runs_groups))
         self._member_of_worker.update(dict.fromkeys(workers, member))
@@ -133,9 +133,12 @@ class Supervisor:
     def _on_submit_failed(self, member: Member, incarnation: Incarnation, reason: str) -> None:
         """SLURM may be restarting or still count the old job against a quota, and a full disk may be cleared."""
         waited = self._now - incarnation.created_at
-        if incarnation is member.current and not incarnation.refusal:
+        is_news = (
+            not incarnation.refusal and incarnation.id.incarnation > 0
+        )  # whoever adds members tells of their first
+        if is_news and incarnation is member.current:
             self._notify(f"{member.name} cannot be replaced yet: {reason}")
-        elif not incarnation.refusal:
+        elif is_news:
             self._notify(f"{member.name} gets no successor ahead of its time limit yet: {reason}", is_warning=False)
         if incarnation.refusal:  # the hosts that we avoid may be the only ones that fit
             incarnation.avoided = () if incarnation.avoided else self.bad_hosts

@@ -30,6 +30,7 @@ from pathlib import Path
 from distcollect.transport import messages
 from distcollect.transport.seal import Keys
 from distcollect.transport.stream import SealedStream, Stream
+from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
 from distcollect.util.forks import keep_from_forks
 from distcollect.util.resources import start_thread
@@ -53,21 +54,20 @@ class Credentials:
 
     def save(self, run_dir: Path) -> None:
         """Put them in the run's folder, unless they are there. The folder is made again if it has been removed."""
-        if not (run_dir / _FILE).exists():
-            run_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial = run_dir / f"{_FILE}.partial"
-            with open(partial, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                json.dump(asdict(self), file)
-            partial.replace(run_dir / _FILE)
+        with contextlib.suppress(FileExistsError):
+            run_dir.mkdir(mode=0o700, parents=True)
+            private_folder.mark(run_dir)
+        if _FILE not in private_folder.names(run_dir):
+            private_folder.write(run_dir / _FILE, json.dumps(asdict(self)).encode())
 
     @staticmethod
     def load(run_dir: Path) -> Credentials:
-        return Credentials(**json.loads((run_dir / _FILE).read_text()))
+        return Credentials(**json.loads(private_folder.read(run_dir / _FILE)))
 
     @staticmethod
     def withdraw(run_dir: Path) -> None:
         with contextlib.suppress(OSError):  # the folder may be gone
-            (run_dir / _FILE).unlink()
+            private_folder.remove(run_dir / _FILE)
 
 
 def _proof(secret: str, role: bytes, transcript: bytes) -> bytes:

@@ -31,6 +31,15 @@ def receive_some(sock: socket.socket) -> memoryview:
     return buffer[:count]
 
 
+def read_exactly(sock: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := sock.recv(size - len(data))):
+            raise ConnectionError("its connection closed")
+        data += more
+    return data
+
+
 def _wait_until(sock: socket.socket, event: int, seconds: float | None) -> None:
     poller = select.poll()
     poller.register(sock, event)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -18,9 +19,13 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
-#: The versions that have the private APIs for which there is no fallback.
-WORKING_VERSIONS = {"torch": "torch>=2.6,<2.14", "cloudpickle": "cloudpickle>=3,<3.2"}
-_INSTALLED = {"torch": torch.__version__, "cloudpickle": cloudpickle.__version__}
+#: The requirements in setup.cfg of the libraries whose private APIs are used. A test holds the two equal.
+WORKING_VERSIONS = {
+    "torch": "torch>=2.6,<2.17",
+    "tensordict": "tensordict>=0.14.3,<0.16",
+    "cloudpickle": "cloudpickle>=3,<3.2",
+    "submitit": "submitit>=1.5.4,<1.6",
+}
 _distributed: Any = dist  # its type stubs leave out what is used here
 
 
@@ -31,7 +36,7 @@ def private_api(library: str, purpose: str, *also: type[Exception]) -> Iterator[
         yield
     except (AttributeError, ImportError, TypeError, *also) as error:
         raise ImportError(
-            f"{library} {_INSTALLED[library]} lacks what distcollect needs for {purpose} "
+            f"{library} {importlib.import_module(library).__version__} lacks what distcollect needs for {purpose} "
             f"({str(error).splitlines()[0]}): install '{WORKING_VERSIONS[library]}'"
         ) from error
 
@@ -63,6 +68,12 @@ class ModuleWithFixedDtypes(torch.nn.Module):
             return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
 
         return super()._apply(keeping_dtype, *args, **kwargs)
+
+
+def when_cuda_starts(function: Callable[[], None]) -> None:
+    """Call it at this process's first use of CUDA, or now if that is past."""
+    with private_api("torch", "a worker on a GPU"):
+        torch.cuda._lazy_call(function)
 
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -198,7 +209,8 @@ def call_with_lazy_entries(
     To list or to copy the entries is to look for all of them. One that is first sought by name is added to `asked`.
     `make` must take the name out of `waiting`.
     """
-    entries = td._tensordict = _LazyEntries(td._tensordict)
+    with private_api("tensordict", "calling a policy"):
+        entries = td._tensordict = _LazyEntries(td._tensordict)
     entries.waiting, entries.make, entries.asked = waiting, make, asked
     try:
         return function(td)
@@ -214,12 +226,13 @@ def _compile_context(thing: Any) -> Any:
     if dynamo is None:
         return None
     candidates = []
-    if isinstance(thing, dynamo.OptimizedModule):
-        candidates = [thing.dynamo_ctx]
-    elif isinstance(thing, FunctionType) and thing.__globals__ is vars(dynamo):
-        cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-        candidates = [cells["self"].cell_contents] if "self" in cells else []
-    return next((each for each in candidates if isinstance(each, dynamo.OptimizeContext)), None)
+    with private_api("torch", "a policy in a process that uses torch.compile"):
+        if isinstance(thing, dynamo.OptimizedModule):
+            candidates = [thing.dynamo_ctx]
+        elif isinstance(thing, FunctionType) and thing.__globals__ is vars(dynamo):
+            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
+            candidates = [cells["self"].cell_contents] if "self" in cells else []
+        return next((each for each in candidates if isinstance(each, dynamo.OptimizeContext)), None)
 
 
 def uncompiled(thing: Any) -> Any:
@@ -274,9 +287,10 @@ def empty_parametrized_module(cls: type[torch.nn.Module], names: list[str]) -> t
 
 def as_new_class(reduced: Any) -> Any:
     """cloudpickle's recipe for a class, changed to make a new one. In the same process it would rewrite the old one."""
-    if reduced is NotImplemented or reduced[0] is not cloudpickle.cloudpickle._make_skeleton_class:
-        return reduced
-    make, (metaclass, name, bases, namespace, _tracking_id, extra), *rest = reduced
+    with private_api("cloudpickle", "copying a policy", ValueError):
+        if reduced is NotImplemented or reduced[0] is not cloudpickle.cloudpickle._make_skeleton_class:
+            return reduced
+        make, (metaclass, name, bases, namespace, _tracking_id, extra), *rest = reduced
     return make, (metaclass, name, bases, namespace, None, extra), *rest
 
 
@@ -411,14 +425,10 @@ class RpcAgent:
 
 def submitit_batch_script(command: str, *, folder: Path, array_size: int | None, parameters: dict[str, Any]) -> str:
     """The batch script in which submitit runs a shell command. Its public methods only run its own runner."""
-    try:
+    with private_api("submitit", "writing batch scripts"):
         from submitit.slurm.slurm import _make_sbatch_string
 
         inspect.signature(_make_sbatch_string).bind(command=command, folder=folder, map_count=array_size, **parameters)
-    except (ImportError, TypeError) as error:
-        raise ImportError(
-            f"this submitit cannot write our batch scripts ({error}): install 'submitit>=1.5.4,<1.6'"
-        ) from None
     return _make_sbatch_string(command=command, folder=folder, map_count=array_size, **parameters)
 
 

@@ -24,9 +24,9 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from distcollect.util import descendants
+from distcollect.util import descendants, private_folder
 from distcollect.util.output import forgive_failed_output
-from distcollect.util.seeding import seed_globals
+from distcollect.util.seeding import seed_globals, take_over_generators
 from distcollect.util.shutdown import forget_exit_handlers
 from distcollect.util.surroundings import Surroundings
 
@@ -38,15 +38,18 @@ _ORPHANED = "its fork server ended"
 
 
 def python_command(target: str, *args: str, forkable: bool = True) -> list[str]:
-    """The command that calls a "module:function" in a new interpreter, even if distcollect is not installed.
+    """The command that calls a "module:function" in a new interpreter, which imports from this one's `sys.path`.
 
     The function starts with SIGUSR2 blocked, and unblocks it once it has a handler. That signal is SLURM's warning of
     the time limit, and would otherwise kill a process that is still importing torch.
     """
+    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     code = (
+        # Before any import: with -c, Python's own path begins with the working folder, where others may write.
+        f"import sys; sys.path[:] = dict.fromkeys([*{path!a}, *filter(None, sys.path), sys.argv[1]]); "
         "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2]); "
-        f"import os, pkgutil, sys; os.environ.update({_FORKABLE if forkable else {}} | os.environ); "
-        "sys.path.append(sys.argv[1]); pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"
+        f"import os, pkgutil; os.environ.update({_FORKABLE if forkable else {}} | os.environ); "
+        "pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"
     )
     return [sys.executable, "-u", "-c", code, str(Path(__file__).parents[2]), target, *args]
 
@@ -134,7 +137,7 @@ class Process:
         with theirs, tempfile.TemporaryFile() as job, contextlib.ExitStack() as stack:
             pickle.dump((environment, folder, sys.path, os.sched_getaffinity(0), target, args), job)
             job.seek(0)
-            output = [stack.enter_context(log.open("ab")).fileno()] * 2 if log else [1, 2]
+            output = [stack.enter_context(private_folder.open_file(log, "ab")).fileno()] * 2 if log else [1, 2]
             self._lease = Lease()
             _client.request([theirs.fileno(), job.fileno(), *output, *([] if fd is None else [fd])])
 
@@ -196,6 +199,7 @@ def become_template() -> None:
 
 def _prepare_for_user_code() -> None:
     descendants.take_mark()
+    take_over_generators()
     forget_exit_handlers()
     forgive_failed_output()
 

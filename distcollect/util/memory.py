@@ -29,12 +29,27 @@ def lend(block: np.ndarray, on_return: Callable[[], object]) -> np.ndarray:
     return view
 
 
+def _with_room(size: int) -> int:
+    return size + size // 8  # sizes vary a little with the number of resets
+
+
 class Recycler:
-    """Hands out byte arrays, and reuses the large ones, since fresh memory costs a fault for every page."""
+    """Hands out byte arrays, and reuses the large ones, since fresh memory costs a fault for every page.
+
+    Those that it reuses may be `pinned`. Only the script's thread pins memory: in another thread, that would break a
+    CUDA graph which the script is capturing. Until it has, the arrays are ordinary ones.
+    """
 
     def __init__(self, keep: int = 4, pinned: bool = False) -> None:
         self._free: collections.deque[np.ndarray] = collections.deque(maxlen=keep)
         self._pinned = pinned
+        self._missing: collections.deque[int] = collections.deque(maxlen=keep)
+
+    def pin_what_was_missing(self) -> None:
+        """For the script's thread."""
+        while self._missing:
+            room = _with_room(self._missing.pop())
+            self._free.append(torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
@@ -46,13 +61,11 @@ class Recycler:
         if size < _SMALL:
             return np.empty(size, np.uint8)
         block = self._reuse(size)
+        if block is None and self._pinned:
+            self._missing.append(size)
+            return np.empty(size, np.uint8)
         if block is None:
-            room = size + size // 8  # sizes vary a little with the number of resets
-            block = (
-                torch.empty(room, dtype=torch.uint8, pin_memory=True).numpy()
-                if self._pinned
-                else np.empty(room, np.uint8)
-            )
+            block = np.empty(_with_room(size), np.uint8)
         return lend(block[:size], lambda: self._free.append(block))
 
     def _reuse(self, size: int) -> np.ndarray | None:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from distcollect.util import compat
-from distcollect.util.devices import is_gpu_tensor
+from distcollect.util.devices import is_gpu_tensor, is_on_gpu, to_nearest_gpu
 from distcollect.util.module_pickling import reduce_network
 
 #: A function such as `random.random` is a method of one of these, and cloudpickle would send a copy along with it.
@@ -96,11 +96,13 @@ def _define_in_main(thing: Any, definitions: list[Any]) -> Any:
 class _Sender(Pickler):
     """Notes the main script's own functions and classes in `definitions`, as it pickles them."""
 
-    def __init__(self, file: io.BytesIO, definitions: list[Any]) -> None:
+    def __init__(self, file: io.BytesIO, definitions: list[Any], *, back_to_gpu: bool) -> None:
         super().__init__(file)
-        self._definitions = definitions
+        self._definitions, self._back_to_gpu = definitions, back_to_gpu
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._back_to_gpu and is_on_gpu(obj):
+            return to_nearest_gpu, (obj.detach().cpu(), obj.device)
         is_from_main = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__"
         if is_from_main and vars(sys.modules["__main__"]).get(obj.__qualname__) is obj:
             self._definitions.append(obj)
@@ -116,9 +118,12 @@ def is_sent_by_name(code: type | FunctionType) -> bool:
     return Pickler(io.BytesIO()).reducer_override(code) is NotImplemented
 
 
-def serialize(name: str, thing: Any, *, reductions: Mapping[int, tuple[Any, ...]] | None = None) -> bytes:
+def serialize(
+    name: str, thing: Any, *, reductions: Mapping[int, tuple[Any, ...]] | None = None, back_to_gpu: bool = True
+) -> bytes:
+    """Without `back_to_gpu`, what is on a GPU arrives on the CPU, for a receiver that places it by itself."""
     file, sent = io.BytesIO(), _WithDefinitions(thing)
-    sender = _Sender(file, sent.definitions)
+    sender = _Sender(file, sent.definitions, back_to_gpu=back_to_gpu)
     sender.reductions = reductions or {}
     try:
         sender.dump(sent)

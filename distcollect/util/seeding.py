@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from typing import Any
 
@@ -33,34 +34,50 @@ def seed_of_rank(seed: int, rank: int) -> int:
     return sum(word << 32 * place for place, word in enumerate(words))
 
 
+_process_is_ours = False
+
+
+def take_over_generators() -> None:
+    """Note that the script is not in this process, so that no state of a generator here is worth keeping."""
+    global _process_is_ours
+    _process_is_ours = True
+
+
+@functools.cache
+def _has_gpus() -> bool:
+    return torch.cuda.device_count() > 0
+
+
+def _uses_cuda(device: torch.device | None) -> bool:
+    return torch.cuda.is_initialized() or (device is not None and device.type == "cuda")
+
+
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
-    """Seed Python, numpy, torch's CPU generator and that of `device`."""
+    """Seed Python, numpy and torch. In the script's process CUDA is left alone, unless it or `device` is in use."""
     for_python, for_numpy, for_torch = spawn_seeds(seed, 3)
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)
-    if device is not None and device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(for_torch)
+    if _uses_cuda(device) or (_process_is_ours and _has_gpus()):
+        torch.cuda.manual_seed_all(for_torch)  # this does not start CUDA, but waits for whoever does
 
 
 class PrivateGenerators:
     """Within this context the global generators have a state of their own, kept from one use to the next."""
 
     def __init__(self, device: torch.device) -> None:
-        self._cuda = device if device.type == "cuda" else None
+        self._device = device
         self._set_aside = self._current()
 
     def _current(self) -> tuple[Any, ...]:
-        cuda = torch.cuda.get_rng_state(self._cuda) if self._cuda else None
-        return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
+        of_gpus = torch.cuda.get_rng_state_all() if _uses_cuda(self._device) else []
+        return random.getstate(), np.random.get_state(), torch.get_rng_state(), of_gpus
 
     def _swap(self, *_: object) -> None:
-        (for_python, for_numpy, for_torch, for_cuda), self._set_aside = self._set_aside, self._current()
+        (for_python, for_numpy, for_torch, for_gpus), self._set_aside = self._set_aside, self._current()
         random.setstate(for_python)
         np.random.set_state(for_numpy)
         torch.set_rng_state(for_torch)
-        if self._cuda:
-            torch.cuda.set_rng_state(for_cuda, self._cuda)
+        torch.cuda.set_rng_state_all(for_gpus)
 
     __enter__ = __exit__ = _swap

@@ -140,11 +140,13 @@ def test_a_node_waits_for_a_listener_that_is_paused(monkeypatch):
         serve(self)
 
     monkeypatch.setattr(listener.Listener, "_serve", serve_late)
-    with contextlib.closing(listener.Listener("127.0.0.1", 0, lambda *claim: admitted.append(claim))) as server:
-        listener.connect(listener.Credentials(["127.0.0.1"], server.port, server.secret), 4, 2).close()
-        [(control, _, *claim)] = until(lambda: admitted)
-        control.close()
-    assert claim == [4, 2]
+    with contextlib.closing(
+        listener.Listener("127.0.0.1", 0, lambda *claim: admitted.append(claim), is_sealed=True)
+    ) as server:
+        listener.connect(listener.Credentials(["127.0.0.1"], server.port, server.secret, True), 4, 2).close()
+        [(stream, claim)] = until(lambda: admitted)
+        stream.close()
+    assert (claim.node, claim.incarnation) == (4, 2)
 
 
 class Verbose(Count):

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.relay import Relay
 from distcollect.transport.seal import RECORD_BYTES
-from distcollect.transport.stream import SealedStream, Stream
+from distcollect.transport.stream import SealedStream, Stream, read_exactly
 from distcollect.util import compat
 
 _LOWER, _HIGHER = "127.0.0.1", "127.0.0.2"
@@ -69,7 +69,7 @@ class GlooPair:
             self.group = compat.gloo_group(self._store, rank=rank, address=_HIGHER, timeout=_PATIENCE)
             with contextlib.ExitStack() as stack:
                 local = stack.enter_context(descriptors.accept_own(door))
-                local.recv(_GREETING_BYTES, socket.MSG_WAITALL)
+                read_exactly(local, _GREETING_BYTES)
                 [place] = descriptors.find(local=local.getpeername(), peer=door.getsockname())
                 if not self._hand_over(stream, place):  # as under gVisor
                     self.relay = Relay(local=local, stream=stream)

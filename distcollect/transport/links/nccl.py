@@ -24,9 +24,9 @@ import torch.distributed as dist
 
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
+from distcollect.transport.links.data_seal import DataSeal, sealed_size
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.links.store import ControlStore
-from distcollect.transport.seal import RECORD_BYTES, TAG_BYTES
 from distcollect.transport.stream import Stream
 from distcollect.util import compat
 from distcollect.util.errors import LaunchError
@@ -66,17 +66,6 @@ class _Turns:
 _turns = _Turns()
 
 
-def _records(size: int) -> Iterator[tuple[slice, slice]]:
-    """Where each record lies in the plain data, and in the sealed."""
-    for number, start in enumerate(range(0, size, RECORD_BYTES)):
-        stop = min(start + RECORD_BYTES, size)
-        yield slice(start, stop), slice(start + number * TAG_BYTES, stop + (number + 1) * TAG_BYTES)
-
-
-def _sealed_size(size: int) -> int:
-    return size + -(-size // RECORD_BYTES) * TAG_BYTES
-
-
 def _gpu_id(device: torch.device) -> bytes:
     return str(torch.cuda.get_device_properties(device).uuid).encode()
 
@@ -108,7 +97,7 @@ class _NcclLink(Link):
 
     def _connect(self, control: Control, settings: LinkSettings) -> None:
         [self._orders] = self._streams = settings.streams.open(control, count=1)
-        self._outgoing, self._incoming = self._orders.keys.seals("nccl")
+        self._seal = DataSeal(self._orders.keys, self._memory)
         self._cuda_stream = torch.cuda.Stream(self._device)
         self._store.set(f"gpu {1 - self._peer}", ours := _gpu_id(self._device))
         if self._store.get(f"gpu {self._peer}") == ours:
@@ -124,9 +113,9 @@ class _NcclLink(Link):
                 self._group = compat.nccl_group(self._store, rank=1 - self._peer, timeout=FOREVER)
             for sender in (0, 1):
                 if sender == self._peer:
-                    self._open(self._receive(len(_PROOF)), len(_PROOF))
+                    self._seal.open(self._receive(len(_PROOF)), len(_PROOF))
                 else:
-                    self._send(self._seal(_PROOF))
+                    self._send(self._seal.apply(_PROOF))
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -145,23 +134,11 @@ class _NcclLink(Link):
     def awaits_its_turn(self) -> bool:
         return self._awaits_turn
 
-    def _seal(self, data: np.ndarray) -> np.ndarray:
-        sealed = self._memory.take(_sealed_size(len(data)))
-        for in_plain, in_sealed in _records(len(data)):
-            self._outgoing.apply(data[in_plain], into=sealed[in_sealed])
-        return sealed
-
-    def _open(self, sealed: np.ndarray, size: int) -> np.ndarray:
-        data = self._memory.take(size)
-        for in_plain, in_sealed in _records(size):
-            self._incoming.open(sealed[in_sealed], into=data[in_plain])
-        return data
-
     def _send(self, sealed: np.ndarray) -> None:
         self._group.send([torch.from_numpy(sealed).to(self._device)], self._peer, _TAG).wait()
 
     def _receive(self, size: int) -> np.ndarray:
-        sealed = self._memory.take(_sealed_size(size))
+        sealed = self._memory.take(sealed_size(size))
         staged = torch.empty(len(sealed), dtype=torch.uint8, device=self._device)
         self._group.recv([staged], self._peer, _TAG).wait()
         torch.from_numpy(sealed).copy_(staged)
@@ -221,14 +198,14 @@ class LearnerNcclLink(_NcclLink):
                 yield
 
     def send(self, data: np.ndarray) -> None:
-        sealed = self._seal(data)
+        sealed = self._seal.apply(data)
         with self._ordered(is_down=True, size=len(data)):
             self._send(sealed)
 
     def take(self, size: int, note: None) -> np.ndarray:
         with self._ordered(is_down=False, size=size):
             sealed = self._receive(size)
-        return self._open(sealed, size)
+        return self._seal.open(sealed, size)
 
 
 class NodeNcclLink(_NcclLink):
@@ -251,11 +228,11 @@ class NodeNcclLink(_NcclLink):
             control.hang_up()
 
     def _carry_out(self, is_down: bool, size: int) -> None:
-        sealed = None if is_down else self._seal(self._to_send.get())
+        sealed = None if is_down else self._seal.apply(self._to_send.get())
         self._orders.write(_READY)
         with self._turn():
             if sealed is None:
-                self._received.put(self._open(self._receive(size), size))
+                self._received.put(self._seal.open(self._receive(size), size))
             else:
                 self._send(sealed)
 

@@ -34,7 +34,9 @@ class Relay:
             raise
 
     def _start(self, copy_some: Callable[[], None]) -> None:
-        start_thread(thread := threading.Thread(target=self._run, args=[copy_some], name="distcollect-relay", daemon=True))
+        start_thread(
+            thread := threading.Thread(target=self._run, args=[copy_some], name="distcollect-relay", daemon=True)
+        )
         self._threads.append(thread)
 
     def _run(self, copy_some: Callable[[], None]) -> None:

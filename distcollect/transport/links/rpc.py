@@ -33,7 +33,7 @@ from distcollect.transport.links.set_up import set_up
 from distcollect.transport.links.streams import hear_rendezvous
 from distcollect.transport.messages import Rendezvous
 from distcollect.transport.seal import BrokenSeal
-from distcollect.transport.stream import Stream
+from distcollect.transport.stream import Stream, read_exactly
 from distcollect.util import compat
 
 _NO_TIMEOUT = 0  # silence is judged on the control connection
@@ -44,7 +44,9 @@ _CONNECTIONS = 3
 _LENGTH = struct.Struct("=Q")  # what each of TensorPipe's messages begins with
 
 
-def _start_agent(name: str, options: dict[str, Any], *, connections: int) -> tuple[compat.RpcAgent, list[socket.socket]]:
+def _start_agent(
+    name: str, options: dict[str, Any], *, connections: int
+) -> tuple[compat.RpcAgent, list[socket.socket]]:
     """An agent that nobody can call, and the only connections to it."""
     made: list[socket.socket] = []
 
@@ -65,8 +67,8 @@ def _pass_on_greeting(*, local: socket.socket, stream: Stream, named: str, inste
     """The node's agent answers a greeting with its own address, for the further connections. Ours must call `instead`."""
     local.settimeout(None)
     for _ in ("the caller's name", "its transports and channels"):
-        length = local.recv(_LENGTH.size, socket.MSG_WAITALL)
-        stream.write(length + local.recv(*_LENGTH.unpack(length), socket.MSG_WAITALL))
+        length = read_exactly(local, _LENGTH.size)
+        stream.write(length + read_exactly(local, *_LENGTH.unpack(length)))
     answer = bytes(stream.read(*_LENGTH.unpack(stream.read(_LENGTH.size))))
     old, new = (bytes([len(text)]) + text.encode() for text in (named, instead))
     with compat.private_api("torch", "RPCDataCollector", ValueError):
