@@ -68,8 +68,8 @@ def test_job_parameters_reach_sbatch(script, tmp_path, monkeypatch, request):
     request.addfinalizer(functools.partial(sys.modules.pop, "common", None))
     with pytest.raises(dc.LaunchError, match="not today"):
         runpy.run_path(str(path), run_name="__main__")
-    [submitted] = {call[-1] for call in slurm.calls("sbatch")}
-    assert {"#SBATCH --qos=two", "#SBATCH --time=7"} <= set(Path(submitted).read_text().splitlines())
+    [submitted] = set(slurm.scripts())
+    assert {"#SBATCH --qos=two", "#SBATCH --time=7"} <= set(submitted.read_text().splitlines())
 
 
 def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one():

@@ -1,5 +1,8 @@
 """What needs a real GPU. `make test-gpu` runs these, and one GPU is enough."""
 
+import os
+import time
+
 import pytest
 import torch
 
@@ -96,16 +99,56 @@ def test_a_result_of_call_env_reaches_a_learner_without_a_gpu():
     assert python("-c", LEARNER_WITHOUT_A_GPU).stdout == "0 tensor([0, 1, 2])\n"
 
 
-# NCCL refuses two ranks on one GPU unless it takes them for two hosts. Nodes inherit `os.environ`, while NCCL in the
+class Rendering(Count):
+    def __init__(self, table):
+        super().__init__()
+        self.place = torch.cuda.current_device(), os.environ["MUJOCO_EGL_DEVICE_ID"], table.device.index
+        self.drawn = torch.rand(1, device="cuda").item()
+
+
+def test_each_worker_has_its_own_gpu_and_its_factories_are_seeded_there(monkeypatch):
+    monkeypatch.delenv("MUJOCO_EGL_DEVICE_ID", raising=False)
+    table, indices = torch.ones(1, device="cuda:0"), [0, torch.cuda.device_count() - 1]
+
+    def run():
+        options = {"devices": indices, "seed": 0, "policy_factory": lambda: torch.nn.Linear(1, 1, device="cuda")}
+        with collector("multi-sync", lambda: Rendering(table), frames=1, **options) as running:
+            return values(next(running), "action"), running.call_env("drawn"), running.call_env("place")
+
+    actions, drawn, places = first = run()
+    assert first == run() and actions[0] == actions[1] and drawn[0] != drawn[1]
+    assert [(current, of_table) for current, _, of_table in places] == [(index, index) for index in indices]
+    assert len({renderer for _, renderer, _ in places}) == len(set(indices))
+
+
+def test_batches_that_arrive_while_a_graph_is_captured_do_not_break_it():
+    ones, graph = torch.ones(1, device="cuda:0"), torch.cuda.CUDAGraph()
+    with collector("multi-async", lambda: Wide(delay=0.2), frames=2, storing_device="cuda:0") as running:
+        next(running)
+        with torch.cuda.graph(graph):
+            twos = ones * 2
+            time.sleep(2)
+        graph.replay()
+        assert twos.item() == 2 and next(running)["observation"].is_cuda
+
+
+def test_nccl_with_one_gpu_for_the_learner_and_a_node_names_gloo():
+    with pytest.raises(dc.LaunchError, match="share one GPU.*backend='gloo'"):
+        collect("dist-sync", [Count], frames=1, backend="nccl", collector_kwargs={"device": "cuda:0"})
+
+
+# To try the link on one GPU, both we and NCCL must take it for two. Nodes inherit `os.environ`, while NCCL in the
 # learner reads what `putenv` has set. It does so once, which is why this runs in a new process.
 LEARNER_OVER_NCCL = """
 import os, signal
 os.environ.update(NCCL_HOSTID="node", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 os.putenv("NCCL_HOSTID", "learner")
+from distcollect.transport.links import nccl
 from tests.test_gpu import Count, assert_follows_pushes, collector, values
 
+nccl._gpu_id = lambda device: b"the learner's"
 options = dict(backend="nccl", collector_kwargs={"device": "cuda:0"})
-assert_follows_pushes("dist-sync", [Count], max_restarts=0, **options)
+assert_follows_pushes("dist-sync", [Count] * 2, max_restarts=0, **options)
 with collector("dist-sync", [Count], frames=3, **options) as running:
     next(running)
     os.kill(running.stats()["nodes"][0]["pid"], signal.SIGKILL)

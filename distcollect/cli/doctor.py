@@ -32,8 +32,8 @@ _REMEDIES = {
     "log folder": "pass --log-dir (log_dir in Python) a folder that you can write in and that the nodes share",
     "job": "check --partition against `sinfo`, pass what the site demands, such as --slurm account=NAME, "
     "and see that this Python environment exists on the nodes",
-    "control plane": "pass --master-addr an address that nodes can reach, and --tcp-port a port that any firewall opens "
-    "from the nodes to this host",
+    "control plane": "pass --master-addr an address that nodes can reach, and --tcp-port a port that any firewall "
+    "opens from the nodes to this host",
     "data plane": "the data link calls the same port as the control connection: open that on the network which "
     "GLOO_SOCKET_IFNAME names, or unset it",
     "versions": "use one Python environment, on a shared file system, for the learner and the nodes",

@@ -169,7 +169,10 @@ def _run_as_job(function: Callable[[], Any], delayed: Delayed, settings: Mapping
     with contextlib.closing(Submitter(folder, settings)) as submitter:
         [job] = submitter.submit(python_command(f"{__name__}:_main", str(folder), forkable=False))
         log.warning("submitted the main job, %s; its log is %s", job.id, job.log)
-        ending = _serve(job, folder)
+        try:
+            ending = _serve(job, folder)
+        except private_folder.SwappedFolder as swapped:
+            raise LaunchError(str(swapped), stage="log folder") from None
     if _OUTCOME not in private_folder.names(folder):
         raise _no_result(job, ending)
     outcome = pickle.loads(private_folder.read(folder / _OUTCOME))

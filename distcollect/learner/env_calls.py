@@ -61,7 +61,7 @@ class EnvCalls:
         self.statistics = EnvStatistics(topology)
         #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
         self.configuration: Mapping[str, EnvCall] = {}
-        #: The number and name of the user's latest call, and the call itself if workers that join meanwhile need it too.
+        #: The number and name of the user's latest call, and the call if workers that join meanwhile need it too.
         self._number, self._name = -1, ""
         self._lasting: EnvCall | None = None
         self.awaited: set[int] = set()

@@ -300,14 +300,18 @@ class _Node:
         try:
             loop()
         except Exception as error:
-            if not isinstance(error, ConnectionError):
-                _log(f"lost the learner: {error!r}")
+            if cause := self._broken_seal() or (None if isinstance(error, ConnectionError) else error):
+                _log(f"lost the learner: {cause!r}")
         self._supervisor_is_gone.set()
         self._stop_main_thread()
         time.sleep(_GRACE_SECONDS)
         if self._is_closing:  # SLURM allows its KillWait after a preemption or a cancellation
             time.sleep(shutdown.CLOSE_SECONDS)
         _exit(0)
+
+    def _broken_seal(self) -> Exception | None:
+        """A relay that meets one only hangs up, and the supervisor then does."""
+        return self._channel.link.broken_seal() if hasattr(self, "_channel") else None
 
     def _stop_main_thread(self) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -159,6 +159,8 @@ class Peer:
         self.last_answers.put(None)
         try:
             if channel is not None:
+                if broken_seal := channel.link.broken_seal():  # all others only saw a connection close
+                    self._reason = f"its link broke ({broken_seal})"
                 self._take_down(channel, io_thread if io_thread and io_thread.ident else None)
         finally:
             self.streams.close()

@@ -78,13 +78,10 @@ class Channel:
         return Countdown(self._settings.timeout + size / _SLOWEST) if self._settings.is_supervisor else None
 
     def _timed(self, size: int, transfer: Callable[..., Any], *args: Any) -> Any:
-        if (time_limit := self._time_limit(size)) is not None:
-            self._calls[threading.get_ident()] = time_limit
+        if (time_limit := self._time_limit(size)) is None:
+            return transfer(*args)
+        self._calls[threading.get_ident()] = time_limit
         try:
             return transfer(*args)
-        except Exception:
-            if broken_seal := self.link.broken_seal():  # the link's library only saw its connection close
-                raise broken_seal from None
-            raise
         finally:
-            self._calls.pop(threading.get_ident(), None)
+            del self._calls[threading.get_ident()]

@@ -7,8 +7,8 @@ Both sides prove the secret in three messages of fixed size, before anything is 
     supervisor -> node   HMAC of all so far
 
 This exchange never changes, so that a node of any other protocol version can be told from a stranger. A node makes
-it on its control connection, and again on each stream of its link, whose HMAC has another label. Between hosts, all that
-follows is sealed with keys that come from the secret and this exchange.
+it on its control connection, and again on each stream of its link, whose HMAC has another label. Between hosts, all
+that follows is sealed with keys that come from the secret and this exchange.
 """
 
 from __future__ import annotations

@@ -32,9 +32,10 @@ _distributed: Any = dist  # its type stubs leave out what is used here
 @contextlib.contextmanager
 def private_api(library: str, purpose: str, *also: type[Exception]) -> Iterator[None]:
     """Turn a missing name, a changed signature or `also` these errors into an error that says what to install."""
+    errors: tuple[type[Exception], ...] = (AttributeError, ImportError, TypeError, *also)
     try:
         yield
-    except (AttributeError, ImportError, TypeError, *also) as error:
+    except errors as error:
         raise ImportError(
             f"{library} {importlib.import_module(library).__version__} lacks what distcollect needs for {purpose} "
             f"({str(error).splitlines()[0]}): install '{WORKING_VERSIONS[library]}'"
@@ -349,7 +350,7 @@ _ONE_PORT = {"_transports": ["uv"], "_channels": ["basic"]}
 
 
 class _AgentStore(dist.Store):
-    """Calls `on_address` when the agent stores its own address. It has begun to listen then, but reads no message yet."""
+    """Calls `on_address` when the agent stores its address. It takes calls by then, but reads no message yet."""
 
     def __init__(self, key: str, on_address: Callable[[str], None]) -> None:
         super().__init__()
@@ -379,10 +380,18 @@ class RpcAgent:
     Args:
         name: The agent's name.
         options: For `TensorPipeRpcBackendOptions`.
+        start: Makes the call that starts the agent's port and the thread behind it.
         before_reading: Gets the agent's address, such as "127.0.0.1:4000", before the agent reads its first message.
     """
 
-    def __init__(self, name: str, options: dict[str, Any], *, before_reading: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        options: dict[str, Any],
+        *,
+        start: Callable[[Callable[[], None]], None],
+        before_reading: Callable[[str], None],
+    ) -> None:
         if others := [key for key, value in _ONE_PORT.items() if options.get(key, value) not in (value, (*value,))]:
             raise ValueError(
                 f"tensorpipe_options has {others[0]}={options[others[0]]!r}, which would open ports that let any "
@@ -405,7 +414,7 @@ class RpcAgent:
             self._store = _AgentStore(f"addrs/{name}", before_reading)
             self._agent = rpc.TensorPipeAgent(self._store, name, 0, None, all_options, {}, [])
             try:
-                rpc.api._init_rpc_states(self._agent)
+                start(lambda: rpc.api._init_rpc_states(self._agent))
                 if f"addrs/{name}" not in self._store.entries:
                     raise AttributeError("the agent keeps its address under another key")
             except BaseException:

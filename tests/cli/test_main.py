@@ -86,7 +86,7 @@ def test_job_parameters_reach_sbatch(capsys, command, tmp_path, monkeypatch):
     )
     assert code == 1 and "SLURM refused the job: not today" in out + err
     assert command != "doctor" or "FAIL  job" in out
-    lines = Path(slurm.calls("sbatch")[0][-1]).read_text().splitlines()
+    lines = slurm.scripts()[0].read_text().splitlines()
     assert {"#SBATCH --partition=b", "#SBATCH --comment=c_d", "#SBATCH --time=9"} <= set(lines)
 
 

@@ -113,11 +113,15 @@ def test_doctor_says_what_its_job_got_and_measures_the_link(lab, monkeypatch):
     monkeypatch.setenv("SBATCH_PARTITION", "urgent")
     lab.control("limit", "200mbit")
     try:
-        output = doctor(lab, "--partition", "short", "--slurm", "account=projb", "--slurm", "qos=two")
+        output = doctor(
+            lab, "--partition", "short", "--slurm", "account=projb", "--slurm", "qos=two", "--tcp-port", "4712"
+        )
     finally:
         lab.control("limit", "off")
     checks = {"SLURM commands", "address", "job", "log folder", "control plane", "data plane", "versions", "link speed"}
+    checks |= {"firewall", "security"}
     assert set(re.findall(r"^ok +(.*?):", output, re.M)) == checks and "FAIL" not in output
+    assert "only TCP port 4712" in output
     assert 0 < float(re.search(r"([\d.]+) Gbit/s", output)[1]) < 0.25
     assert re.search(r"SLURM \d\d\.\d\d", output) and "account projb, partition short, QOS two, 2 CPUs" in output
     notes = dict(re.findall(r"^note +(.*?): (.*)\n +remedy: \w", output, re.M))

@@ -114,4 +114,4 @@ def test_a_taken_port_is_named_at_once():
 def test_without_slurm_the_default_launcher_says_so_once_and_runs_locally(caplog):
     [batch] = dc.DistributedSyncDataCollector([Count] * 2, frames_per_batch=4, total_frames=4, log_dir="a b'c")
     assert values(batch, "observation") == [1, 2, 1, 2] and caplog.text.count("SLURM was not found") == 1
-    assert [path.name for path in sorted(Path("a b'c").glob("*/*"))] == ["node-0.log", "node-1.log", "status.json"]
+    assert [path.name for path in sorted(Path("a b'c").glob("*/[!.]*"))] == ["node-0.log", "node-1.log", "status.json"]

@@ -16,7 +16,8 @@ class FakeSlurm:
         """Make `program` run these lines of shell."""
         path, calls = self.folder / program, shlex.quote(str(self.folder / f"{program}.calls"))
         draft = path.with_suffix(".draft")
-        draft.write_text(f"#!/bin/sh\nprintf '%s\\n' \"$*\" >>{calls}\n{shell}\n")
+        keep = f'for last; do :; done; /bin/cp "$last" {shlex.quote(str(self.folder))}\n' if program == "sbatch" else ""
+        draft.write_text(f"#!/bin/sh\nprintf '%s\\n' \"$*\" >>{calls}\n{keep}{shell}\n")
         draft.chmod(0o755)
         draft.replace(path)
 
@@ -35,6 +36,10 @@ class FakeSlurm:
         """The words of each call so far."""
         path = self.folder / f"{program}.calls"
         return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+    def scripts(self):
+        """A copy of the script of each call of sbatch."""
+        return [self.folder / call[-1].rpartition("/")[2] for call in self.calls("sbatch")]
 
 
 def queue_line(id, state, reason="None", *, host="n/a", left="1:00:00", partitions="main", qos="normal", nodes=1):

@@ -37,7 +37,8 @@ def test_a_refused_requeue_is_an_error(fake_slurm, monkeypatch):
         slurm.requeue_own_job()
 
 
-def test_a_warning_that_comes_during_imports_is_kept(tmp_path):
+def test_a_warning_that_comes_during_imports_is_kept(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "slow.py").write_text(
         "import os, signal\n"
         "os.kill(os.getpid(), signal.SIGUSR2)\n"

@@ -3,7 +3,6 @@ import os
 import shlex
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -29,7 +28,7 @@ def launcher(fake_slurm, tmp_path):
 
 
 def scripts(fake_slurm):
-    return [Path(call[-1]).read_text() for call in fake_slurm.calls("sbatch")]
+    return [script.read_text() for script in fake_slurm.scripts()]
 
 
 def cancelled(fake_slurm):
@@ -51,8 +50,8 @@ def test_the_script_has_no_wckey_unless_asked_and_repeats_the_cpus_for_srun(fake
 
 
 def run_the_script(fake_slurm, **variables):
-    [call] = fake_slurm.calls("sbatch")
-    return subprocess.check_output(["/bin/bash", call[-1]], env=os.environ | variables, text=True).strip()
+    [script] = fake_slurm.scripts()
+    return subprocess.check_output(["/bin/bash", script], env=os.environ | variables, text=True).strip()
 
 
 @pytest.mark.parametrize(("srun_args", "exported"), [([], "ALL"), (["--export=HOME"], "HOME")])

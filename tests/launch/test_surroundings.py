@@ -29,7 +29,11 @@ def test_a_later_job_gets_the_first_surroundings_but_the_newest_token(name, seen
     for variable, value in {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a", "LEVEL": "1", "SLURM_JWT": "old"}.items():
         monkeypatch.setenv(variable, value)
     fake_slurm.prints("scontrol", "a")
-    launcher = SrunLauncher(tmp_path) if name == "srun" else SubmititLauncher(tmp_path, node_parameters(1, {}))
+    launcher = (
+        SrunLauncher(tmp_path, node_parameters(1))
+        if name == "srun"
+        else SubmititLauncher(tmp_path, node_parameters(1, {}))
+    )
     with contextlib.closing(launcher):
         for variable, value in {"LEVEL": "2", "MORE": "yes", "SLURM_JWT": "new"}.items():
             monkeypatch.setenv(variable, value)

@@ -1,14 +1,17 @@
 """`configure_env`."""
 
+import collections
 import io
 import os
 import signal
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 
 import distcollect as dc
+from distcollect.data import plain
 from tests.episode_fakes import Dice
 from tests.helpers import collector, sampled, until, values
 
@@ -86,3 +89,34 @@ def test_each_method_that_is_reached_through_a_vector_envs_call_is_repeated():
         running.load_state_dict(state)
         assert [running.call_env("get_attr", name) for name in ("gravity", "length")] == [[(20,)], [(2,)]]
     assert len(state["env_configuration"]) == 3
+
+
+class Keeps(Dice):
+    def keep(self, *args, **kwargs):
+        self.kept = args, kwargs
+
+
+def saved_and_resumed(*args, **kwargs):
+    """A call's form in a checkpoint, and what the env gets after a resume."""
+    with collector("in-process", Keeps, frames=2) as running:
+        running.configure_env("keep", *args, **kwargs)
+        torch.save(running.state_dict(), file := io.BytesIO())
+    for _ in range(2):  # a resumed run saves it in the same form
+        state = torch.load(io.BytesIO(file.getvalue()))
+        with collector("in-process", Keeps, frames=2) as running:
+            running.load_state_dict(state)
+            [kept] = running.call_env("kept")
+            torch.save(running.state_dict(), file := io.BytesIO())
+    [stored] = state["env_configuration"].values()
+    return stored, kept
+
+
+def test_a_call_of_plain_values_is_saved_without_a_pickle():
+    args = (1.5, "text", None, b"raw", np.arange(3), np.float32(2), torch.ones(2), {"a": [1, (2, 3)], 4: {5}})
+    stored, kept = saved_and_resumed(*args, level=True)
+    assert not torch.is_tensor(stored) and plain.fingerprint(kept) == plain.fingerprint((args, {"level": True}))
+
+
+def test_a_call_with_other_objects_is_saved_as_a_pickle_and_comes_back_whole():
+    stored, ([counts], _) = saved_and_resumed(collections.defaultdict(lambda: 7, a=1))
+    assert stored.dtype is torch.uint8 and (counts["a"], counts["b"]) == (1, 7)

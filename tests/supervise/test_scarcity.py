@@ -114,7 +114,7 @@ def run_with_few_files(limit, *args):
 
 @pytest.mark.parametrize(
     ("kind", "limit", "expected"),
-    [("dist-sync", 24, "2 workers need .*, or use fewer workers there"), ("rpc-sync", 16, "a node's connections need")],
+    [("dist-sync", 32, "2 workers need .*, or use fewer workers there"), ("rpc-sync", 16, "a node's connections need")],
 )
 def test_a_node_with_too_few_open_files_names_its_limit(kind, limit, expected, monkeypatch):
     start = functools.partial(forkserver.Process, f"{__name__}:run_with_few_files", limit)

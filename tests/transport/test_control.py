@@ -5,14 +5,22 @@ import threading
 import pytest
 
 from distcollect.transport.control import Control
+from distcollect.transport.seal import Keys
+from distcollect.transport.stream import SealedStream, Stream
 
 LARGER_THAN_THE_BUFFERS = bytes(range(256)) * 200_000
 
 
-@pytest.fixture
-def ends():
+@pytest.fixture(params=[Stream, SealedStream])
+def ends(request):
+    def control(sock, is_supervisor):
+        return Control(request.param(sock, Keys(secret="secret", transcript=b"", is_supervisor=is_supervisor)))
+
     with socket.create_server(("127.0.0.1", 0)) as server:
-        sender, receiver = Control(socket.create_connection(server.getsockname())), Control(server.accept()[0])
+        sender, receiver = (
+            control(socket.create_connection(server.getsockname()), True),
+            control(server.accept()[0], False),
+        )
     with contextlib.closing(sender), contextlib.closing(receiver):
         yield sender, receiver
 

@@ -81,8 +81,22 @@ def test_a_missing_part_of_cloudpickle_names_the_versions_that_work():
         compat.reduce_function_by_value(object(), module)
 
 
-def test_the_versions_named_start_where_the_packages_requirements_do():
+@pytest.mark.parametrize(
+    "recipe", [(cloudpickle.cloudpickle._make_skeleton_class, (type, "Name")), None], ids=["shorter", "gone"]
+)
+def test_another_recipe_for_a_class_names_the_versions_that_work(recipe, monkeypatch):
+    if recipe is None:
+        monkeypatch.delattr(cloudpickle.cloudpickle, "_make_skeleton_class")
+    with pytest.raises(ImportError, match="cloudpickle .* lacks .*'cloudpickle>=3,<"):
+        compat.as_new_class(recipe or (type, ()))
+
+
+def test_a_tensordict_that_keeps_its_entries_elsewhere_names_the_versions_that_work():
+    with pytest.raises(ImportError, match="tensordict .* lacks .*'tensordict>=0.14.3,<"):
+        compat.call_with_lazy_entries(print, object(), set(), print, set())
+
+
+def test_the_versions_named_are_the_packages_requirements():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    lower_bounds = [line.split(",")[0] for line in setup["options"]["install_requires"].split()]
-    assert all(versions.split(",")[0] in lower_bounds for versions in compat.WORKING_VERSIONS.values())
+    assert set(compat.WORKING_VERSIONS.values()) <= set(setup["options"]["install_requires"].split())

@@ -21,8 +21,8 @@ WIDE = 50_000  # floats, so that a batch's memory is large enough to be recycled
 class Wide(Count):
     observation_space = spaces.Box(0, np.inf, (WIDE,), np.float32)
 
-    def __init__(self):
-        super().__init__(1000)
+    def __init__(self, delay=0):
+        super().__init__(1000, delay)
 
     def observe(self):
         return np.full(WIDE, self.count, np.float32)

@@ -15,10 +15,11 @@ import socket
 import struct
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 Address = tuple[str, int]
-# These calls keep the GIL. A search makes one for each descriptor, and to win the GIL back from a busy script takes 5 ms.
+# These calls keep the GIL: a search makes one for each descriptor, and a busy script gives the GIL back after 5 ms.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _EPOLL_ADD, _EPOLL_DELETE = 1, 2
 _EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")
@@ -108,38 +109,38 @@ def accept_own(door: socket.socket) -> socket.socket:
 
 
 def keep_own_connections(address: Address, count: int) -> list[socket.socket]:
-    """Make `count` connections to a library's listener, close it, and cut off everybody else who has called it."""
+    """Make `count` connections to a library's listener, and close it. Raises if anybody else has got through."""
     with contextlib.ExitStack() as stack:
         ours = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
         callers = [each.getsockname() for each in ours]
-        while not all(accepted := [find(local=address, peer=caller) for caller in callers]):
-            time.sleep(0.001)
+        _until(lambda: all(find(local=address, peer=caller) for caller in callers), address)
         close_listener(address)
-        _wait_until_free(address)
-        for descriptor in find(local=address):
-            if [descriptor] not in accepted:
-                _cut_off(descriptor, address)
+        # A listener lives on until a call of accept that is under way has returned, perhaps with one more connection.
+        _until(lambda: _is_free(address), address)
+        accepted = [descriptor for caller in callers for descriptor in find(local=address, peer=caller)]
+        if len(accepted) != count or set(find(local=address)) != set(accepted):
+            raise _intruder(address)
         for each in ours:
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stack.pop_all()
     return ours
 
 
-def _wait_until_free(address: Address) -> None:
-    """A listener lives on until a call of accept that is under way has returned, perhaps with one more connection."""
+def _intruder(address: Address) -> RuntimeError:
+    return RuntimeError(f"another process got at port {address[1]} of {address[0]} in the moment before it was closed")
+
+
+def _until(condition: Callable[[], bool], address: Address) -> None:
     for _ in range(5000):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
+        if condition():
             return
         time.sleep(0.001)
-    raise RuntimeError(f"port {address[1]} of {address[0]} is still open, though this process has closed it")
+    raise _intruder(address)
 
 
-def _cut_off(descriptor: int, address: Address) -> None:
-    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-        if connection.getsockname() == address:  # or the library has closed it, and the number is another's
-            with contextlib.suppress(OSError):  # the caller has reset it
-                connection.shutdown(socket.SHUT_RDWR)
-            while connection.recv(1 << 16):  # what has arrived could still be read
-                pass
+def _is_free(address: Address) -> bool:
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(address)
+        return True
+    return False

@@ -97,7 +97,7 @@ class GlooLink(Link):
             self._relay.hang_up()
 
     def broken_seal(self) -> BrokenSeal | None:
-        return self._relay and self._relay.broken_seal
+        return self._relay.broken_seal if self._relay else None
 
     def close(self) -> None:
         if self._watcher is not None:

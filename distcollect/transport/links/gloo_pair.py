@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import re
 import socket
-import struct
 from datetime import timedelta
 from typing import Any
 
@@ -44,7 +43,7 @@ class _Mirror(dist.Store):
         own = descriptors.pack((_HIGHER, 0))
         with compat.private_api("torch", "the gloo link", ValueError):
             [port] = re.findall(re.escape(own[:2]) + b"(..)" + re.escape(own[4:]), value, re.DOTALL)
-            address = _HIGHER, *struct.unpack("!H", port)
+            address = _HIGHER, int.from_bytes(port, "big")
             self.epoll = descriptors.close_listener(address)
         self._peers_entry = value.replace(descriptors.pack(address), descriptors.pack(self._door))
 
@@ -59,7 +58,7 @@ class _Mirror(dist.Store):
 
 
 class GlooPair:
-    """Takes `stream` over. Within one machine gloo gets its socket, and between hosts a relay seals what gloo writes."""
+    """Takes `stream` over. On one machine gloo gets its socket, and between hosts a relay seals what gloo writes."""
 
     def __init__(self, stream: Stream, *, rank: int) -> None:
         self.relay: Relay | None = None

@@ -28,6 +28,7 @@ import torch.distributed.rpc as rpc
 from distcollect.transport.control import Control
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.base import Link, LinkSettings
+from distcollect.transport.links.deafness import call_deaf
 from distcollect.transport.links.relay import Relay
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.links.streams import hear_rendezvous
@@ -60,11 +61,14 @@ def _start_agent(
         else:
             restore.callback(os.environ.pop, _INTERFACE)
         os.environ[_INTERFACE] = "lo"
-        return compat.RpcAgent(name, options, before_reading=close_port), made
+        # Until its port is closed, an agent answers a greeting, and a false length in one ends the process. So a caller
+        # who gets in costs a node a restart. The learner's agent only makes calls, and need never hear one.
+        start = (lambda call: call()) if connections else call_deaf
+        return compat.RpcAgent(name, options, start=start, before_reading=close_port), made
 
 
 def _pass_on_greeting(*, local: socket.socket, stream: Stream, named: str, instead: str) -> None:
-    """The node's agent answers a greeting with its own address, for the further connections. Ours must call `instead`."""
+    """The node's agent answers a greeting with its address, for the further connections. Ours must call `instead`."""
     local.settimeout(None)
     for _ in ("the caller's name", "its transports and channels"):
         length = read_exactly(local, _LENGTH.size)

@@ -102,8 +102,8 @@ def stop_after_rendezvous(control):
 class Pair:
     """A node's process, and the supervisor's control connection to it."""
 
-    def __init__(self, stack, kind, before=None, host="127.0.0.1", detour=lambda port: port):
-        """`kind` is a link's name, perhaps after "sealed ". `detour` gives the port by which the node is to call."""
+    def __init__(self, stack, kind, before=None, host="127.0.0.1"):
+        """`kind` is a link's name, perhaps after "sealed "."""
         self.stack, self.streams, controls = stack, AwaitedStreams(), queue.SimpleQueue()
         self.spec, close_link = prepare_link(LinkSpec(kind=kind.removeprefix("sealed ")))
         is_sealed = kind != self.spec.kind
@@ -114,7 +114,7 @@ class Pair:
         everywhere = host if host == "127.0.0.1" else "0.0.0.0"
         self.listener = stack.enter_context(contextlib.closing(Listener(everywhere, 0, admit, is_sealed=is_sealed)))
         stack.callback(self.streams.close)
-        credentials = Credentials([host], detour(self.listener.port), self.listener.secret, is_sealed)
+        credentials = Credentials([host], self.listener.port, self.listener.secret, is_sealed)
         stack.callback(forkserver.Process(f"{__name__}:serve", credentials, self.spec, before).kill)
         self.control = controls.get(timeout=PATIENCE)
         self.pid = self.control.receive()

@@ -1,41 +1,31 @@
-import socket
-
 import psutil
 import pytest
 
-from distcollect.transport.links import rpc
-from tests.helpers import until
+import distcollect as dc
+from tests.fakes import Count
+from tests.helpers import collect, until, values
 
 
 def listening(pid=None):
     return {each.laddr for each in psutil.Process(pid).net_connections() if each.status == psutil.CONN_LISTEN}
 
 
-def test_neither_agent_keeps_its_port_open(make_pair, caplog):
+def test_neither_agent_keeps_its_port_open(make_pair):
     before = listening()
     pair = make_pair("rpc")
     pair.open()
-    pair.control.send(report_ports)
-    while not isinstance(ports := pair.control.receive(), set):
-        pass
-    assert not ports and listening() <= before and not caplog.records
+    assert not listening(pair.pid) and [each.port for each in listening() - before] == [pair.listener.port]
 
 
-def report_ports(channel):
-    channel.control.send(listening())
+@pytest.mark.parametrize("options", [{"_transports": ["shm", "uv"]}, {"_channels": None}], ids=str)
+def test_options_that_would_open_other_ports_are_refused(options):
+    with pytest.raises(ValueError, match=f"tensorpipe_options has {next(iter(options))}=.* leave it out"):
+        dc.RPCDataCollector([Count], frames_per_batch=1, launcher="mp", tensorpipe_options=options)
 
 
-@pytest.mark.parametrize("url", ["uv://127.0.0.1:1", "ibv://127.0.0.1:1", "uv://somewhere"])
-def test_a_port_that_cannot_be_closed_is_named_in_a_warning(url, caplog):
-    rpc._stop_listening(url)
-    assert f"still listens at {url}" in caplog.text
-
-
-def test_only_the_agents_port_is_closed(caplog):
-    with socket.create_server(("127.0.0.1", 0)) as agent, socket.create_server(("127.0.0.1", 0)) as other:
-        address = agent.getsockname()
-        rpc._stop_listening(f"uv://127.0.0.1:{address[1]}")
-        assert address not in listening() and other.getsockname() in listening() and not caplog.records
+def test_the_options_that_open_no_port_are_taken():
+    options = {"_transports": ["uv"], "num_worker_threads": 4}
+    assert values(collect("rpc-sync", [Count], frames=2, tensorpipe_options=options)[0], "observation") == [1, 2]
 
 
 def test_the_sockets_to_a_node_that_never_closes_its_own_are_freed(make_pair):

@@ -1,16 +1,17 @@
-"""GLOO_SOCKET_IFNAME."""
+"""Which network a link's streams take."""
 
 import contextlib
 import functools
 import os
+import re
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from distcollect.util import compat
-from distcollect.util.errors import LaunchError
+from distcollect.transport.links import streams
+from distcollect.transport.links.base import LinkSettings
 from tests.fakes import Count
 from tests.helpers import SYSTEM_PATH, collect, values
 from tests.transport.links.ends import Pair
@@ -39,21 +40,23 @@ def set_on_the_node(value, control):
 
 
 def lack_every_interface(control):
-    real = compat.gloo_device
-    compat.gloo_device = lambda **where: real(**{"interface": "nowhere0"} if "interface" in where else where)
+    streams._address_of = lambda interface: None
 
 
-def data_addresses(value, before=None):
-    """The addresses at which the learner and the node listen for a working link, or the error that prevents it."""
-    os.environ["GLOO_SOCKET_IFNAME"] = value
+def data_addresses(value, before=None, kind="gloo"):
+    """The learner's and the node's address for a working link, or the error that prevents it."""
+    os.environ["GLOO_SOCKET_IFNAME" if kind == "gloo" else "TP_SOCKET_IFNAME"] = value
     with contextlib.ExitStack() as stack:
-        pair = Pair(stack, "gloo", before, host=CONTROL)
+        pair = Pair(stack, f"sealed {kind}", before, host=CONTROL)
         try:
             assert_echoes(pair.open())
-        except LaunchError as error:
+        except RuntimeError as error:
             return str(error)
-        ends = [psutil.Process(pid).net_connections() for pid in (os.getpid(), pair.pid)]
-        return [each.laddr.ip for end in ends for each in end if each.status == psutil.CONN_LISTEN]
+        last = max(
+            (each for each in psutil.Process(pair.pid).net_connections() if each.raddr.port == pair.listener.port),
+            key=lambda each: each.fd,
+        )
+        return [last.raddr.ip, last.laddr.ip]
 
 
 def check_in_a_network_of_our_own():
@@ -66,6 +69,14 @@ def check_in_a_network_of_our_own():
         assert data_addresses("fast", lack_every_interface) == [CONTROL] * 2
         assert "GLOO_SOCKET_IFNAME=ib8,ib9 names no interface" in data_addresses("ib8,ib9")
         assert "GLOO_SOCKET_IFNAME=ib7 names no" in data_addresses("fast", functools.partial(set_on_the_node, "ib7"))
+        assert data_addresses("other", kind="rpc") == [OTHER] * 2
+
+        firewall = ["ip", "rule", "add", "priority"]
+        subprocess.run([*firewall, "1", "to", FAST, "ipproto", "tcp", "prohibit"], check=True)
+        subprocess.run([*firewall, "2", "lookup", "local"], check=True)
+        subprocess.run(["ip", "rule", "delete", "priority", "0"], check=True)
+        LinkSettings.connect_timeout = 1
+        assert re.search(rf"call to port \d+ of {FAST} did not get through, so a firewall", data_addresses("fast"))
 
 
 @pytest.mark.full
