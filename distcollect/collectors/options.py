@@ -311,13 +311,19 @@ class ClusterOptions(Options):
         f"How nodes are started: one of {', '.join(map(json.dumps, LAUNCHERS))}.",
     )
     slurm_kwargs: Keywords | None = option(
-        None, checks.optional_mapping, "submitit's parameters for the nodes' jobs, such as `{\"timeout_min\": 100}`."
+        None,
+        checks.optional_mapping,
+        "submitit's parameters for the nodes' jobs, such as `{\"timeout_min\": 100}`. "
+        "`python` names the command that starts Python there, as for a container.",
     )
     handover: bool = option(
         True, checks.flag, "Whether a node's successor is submitted ahead of its time limit, so that no batch waits."
     )
     min_nodes: int | None = option(
-        None, _none_or(_at_least(1)), "The run starts once this many nodes have joined. None means all."
+        None,
+        _none_or(_at_least(1)),
+        "The run starts once this many nodes have joined. None means all. "
+        "Jobs beyond these that a limit of the site refuses are submitted later.",
     )
     compression: str | None = option(
         "auto",
@@ -326,7 +332,9 @@ class ClusterOptions(Options):
         "shrinks by a third, or None.",
     )
     tcp_port: int | str | None = option(
-        None, checks.port, "The port on which the learner listens for nodes. None means any free one."
+        None,
+        checks.port,
+        "The one port that nodes call, and so all that a firewall must open. None means any free one.",
     )
     master_addr: str | None = option(
         None, checks.optional_text, "The address at which nodes reach the learner, if the one that is found is wrong."

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,18 +115,6 @@ class Launcher:
     def neighbours(self, nodes: int) -> int:
         """How many of `nodes` nodes share one set of CPUs."""
         return 1
-
-
-def start_as_many_as_fit(start: Callable[[range], list[Job]], nodes: range) -> tuple[list[Job], TooManyJobs | None]:
-    """Jobs for the first of `nodes`, and the refusal of the rest, if any. `start` is as `Launcher.start`."""
-    jobs: list[Job] = []
-    size, refusal = len(nodes), None
-    while size and (next_nodes := nodes[len(jobs) :][:size]):
-        try:
-            jobs += start(next_nodes)
-        except TooManyJobs as error:
-            size, refusal = len(next_nodes) // 2, error
-    return jobs, refusal if len(jobs) < len(nodes) else None
 
 
 def node_command(run_dir: Path, node: int, incarnation: int) -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import logging
 import threading
 import time
 import traceback
@@ -16,7 +15,8 @@ from typing import Any
 
 from distcollect.data.fragment import Fragment
 from distcollect.launch import slurm
-from distcollect.launch.base import Job, Launcher, State, TooManyJobs, start_as_many_as_fit
+from distcollect.launch.base import Job, Launcher, State, TooManyJobs
+from distcollect.launch.first_jobs import start_first_jobs
 from distcollect.launch.watcher import JobWatcher
 from distcollect.supervise import report
 from distcollect.supervise import vocabulary as v
@@ -45,12 +45,11 @@ from distcollect.transport.messages import (
     Weights,
 )
 from distcollect.transport.stream import Stream
-from distcollect.util.errors import LaunchError
+from distcollect.util.errors import LaunchError, summary
 from distcollect.util.hardware import PYTHON_VERSION
 from distcollect.util.locks import released
 from distcollect.util.resources import reserve_descriptors, start_thread
 
-log = logging.getLogger("distcollect")
 _TICK_SECONDS = 0.2
 #: How often to ask for the time limits of running jobs, which an administrator may change.
 _TIME_LIMIT_SECONDS = 60
@@ -138,7 +137,10 @@ class Fleet:
     # What the user of the pool calls.
 
     def add(self, specs: Sequence[NodeSpec]) -> None:
-        """Launch a member for each spec. If the launcher refuses, its error is raised and none is added."""
+        """Launch a member for each spec. If the launcher refuses, its error is raised and none is added.
+
+        Those that do not fit within a limit on jobs, beyond `min_members`, are launched later.
+        """
         first, total = len(self._specs), len(self._specs) + len(specs)
         are_workers = self._name_of is name_worker
         reserve_descriptors(
@@ -149,6 +151,12 @@ class Fleet:
         )
         neighbours = self._launcher.neighbours(total)
         with self._launcher_lock:
+            jobs, refusal = start_first_jobs(
+                range(first, total),
+                needed=(self._min_members or total) - first,
+                start=functools.partial(self._start, incarnation=0, avoid=self._supervisor.bad_hosts),
+                stop=self._launcher.stop,
+            )
             with self._lock:
                 self._specs += [replace(spec, neighbours=neighbours) for spec in specs]
                 ids = [
@@ -160,40 +168,12 @@ class Fleet:
                     )
                     for number, spec in enumerate(specs, first)
                 ]
-            try:
-                jobs, refusal = self._start_first_jobs(range(first, total))
-            except BaseException:
-                with self._lock:
-                    del self._specs[first:]
-                    self._supervisor.withdraw(len(specs))
-                raise
             if self._is_closing:  # a signal handler closed the fleet meanwhile
                 self._launcher.close()
         for id, job in zip(ids, jobs, strict=False):
             self._handle(v.Submitted(id=id, job=job))
         for id in ids[len(jobs) :]:
             self._handle(v.SubmitFailed(id=id, reason=refusal))
-
-    def _start_first_jobs(self, members: range) -> tuple[list[Job], str]:
-        """As many as the site takes now, and why it takes no more."""
-        with contextlib.ExitStack() as on_failure:
-
-            def start(some: range) -> list[Job]:
-                for job in (started := self._start(some, incarnation=0, avoid=self._supervisor.bad_hosts)):
-                    on_failure.callback(self._launcher.stop, job)
-                return started
-
-            jobs, refusal = start_as_many_as_fit(start, members)
-            problem = (
-                f"only {len(jobs)} of {len(members)} nodes' jobs fit within the site's limit. {_one_line(refusal)}"
-            )
-            if refusal and members.start + len(jobs) < (self._min_members or members.stop):
-                remedy = "Set min_nodes to start with fewer, or use launcher='srun' to run all in the learner's job"
-                raise LaunchError(f"{problem}. {remedy}", stage="job")
-            on_failure.pop_all()
-        if refusal:
-            log.warning("%s. The others are submitted when there is room", problem)
-        return jobs, _one_line(refusal)
 
     def send(self, command: Command) -> None:
         """Never waits. A command for a lost worker is dropped, as its `Lost` event is on the way."""
@@ -332,6 +312,9 @@ class Fleet:
             stream.close()
 
     def _admit_member(self, id: v.LaunchId, control: Control) -> None:
+        if id.member >= len(self._specs):
+            with self._launcher_lock:  # `add` is still starting jobs, and may yet give them all up
+                pass
         with self._lock:
             before = self._peers.get(id)
             self._handle(v.Connected(id=id), control)
@@ -426,7 +409,7 @@ class Fleet:
                 [job] = self._start([action.id.member], incarnation=action.id.incarnation, avoid=action.avoid)
             except LaunchError as error:
                 self._queue_is_full = error if isinstance(error, TooManyJobs) else None
-                self._handle(v.SubmitFailed(id=action.id, reason=_one_line(error)))
+                self._handle(v.SubmitFailed(id=action.id, reason=summary(error)))
             else:
                 self._handle(v.Submitted(id=action.id, job=job))
 
@@ -455,10 +438,6 @@ class Fleet:
             self._handle(v.OwnJobSeen(seconds_left=slurm.own_seconds_left()))
         for job, status in statuses.items():
             self._handle(v.JobSeen(id=jobs[job][0], status=status))
-
-
-def _one_line(error: Exception | None) -> str:
-    return " ".join(str(error).split())
 
 
 def name_node(number: int, spec: NodeSpec) -> str:

@@ -57,15 +57,11 @@ class Supervisor:
         self._actions: list[v.Action] = []
 
     def add(self, *, name: str, workers: tuple[int, ...], now: float, runs_groups: bool = False) -> v.LaunchId:
-        """Take on a member. The caller submits its first job, together with others, and reports on it."""
+        """Take on a member. The caller has submitted its first job, together with others, and reports on that next."""
         first = Incarnation(id=v.LaunchId(len(self.members), 0), created_at=now, avoided=self.bad_hosts)
         self.members.append(member := Member(name=name, workers=workers, current=first, runs_groups=runs_groups))
         self._member_of_worker.update(dict.fromkeys(workers, member))
         return first.id
-
-    def withdraw(self, count: int) -> None:
-        """Forget the members that were added last, because their first jobs could not be submitted."""
-        del self.members[len(self.members) - count :]
 
     @property
     def bad_hosts(self) -> tuple[str, ...]:

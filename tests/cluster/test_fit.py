@@ -58,7 +58,7 @@ def limited():
     run("sacctmgr", "-i", "modify", "qos", "two", "set", "MaxSubmitJobsPerUser=2")
     try:
         options = {"frames": 3, "launcher": "submitit", "slurm_kwargs": {"qos": "two"}}
-        with pytest.raises(dc.LaunchError, match="only 2 of 3 .*QOSMaxSubmitJobPerUserLimit.* min_nodes"):
+        with pytest.raises(dc.LaunchError, match="only 2 of 3 .* min_nodes .*QOSMaxSubmitJobPerUserLimit"):
             collector("dist-sync", [Count] * 3, **options)
         until(lambda: not run("squeue", "-h"))
         other = run("sbatch", "--parsable", "--qos=two", "--output=/dev/null", "--wrap=sleep 300")
@@ -77,12 +77,12 @@ def test_as_many_nodes_as_the_site_takes_are_submitted_and_the_rest_later(lab):
 
 def heterogeneous():
     assert socket.gethostname() == NODES[1] and 200 < slurm.own_seconds_left() <= 600
-    with collector("dist-sync", [Count] * 3, frames=2, launcher="srun") as running:
-        assert values(next(running), "observation") == [1, 2] * 3
+    with collector("dist-sync", [Count] * 3, frames=3, launcher="srun") as running:
+        assert values(next(running), "observation") == [1, 2, 3] * 3
         assert [node["host"] for node in running.stats()["nodes"]] == [NODES[0], NODES[2], NODES[1]]
         os.kill(running.stats()["nodes"][0]["pid"], signal.SIGKILL)
         until(lambda: running.stats()["restarts"] and running.stats()["nodes"][0]["state"] == "running", 150)
-        assert values(next(running), "observation") == [1, 2] * 3
+        assert values(next(running), "observation") == [1, 2, 3] * 3
 
 
 def test_nodes_use_every_component_of_a_heterogeneous_job_and_the_learners_host_last(lab):

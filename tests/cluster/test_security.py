@@ -1,4 +1,4 @@
-"""What passes between the cluster's hosts. Each test runs its learner's part, the function before it, on the login host."""
+"""What passes between the cluster's hosts. Each test runs the function before it on the login host."""
 
 import contextlib
 import socket

@@ -116,7 +116,8 @@ def test_sbatch_reads_our_script_though_the_folder_is_swapped_as_it_starts(fake_
 
 
 def test_a_projects_group_writable_folder_works_under_any_umask(request):
-    request.addfinalizer(lambda before=os.umask(0o002): os.umask(before))
+    before = os.umask(0o002)
+    request.addfinalizer(lambda: os.umask(before))
     Path("project").mkdir()
     Path("project").chmod(0o2775)
     Path("link").symlink_to("project")

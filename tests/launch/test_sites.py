@@ -3,13 +3,15 @@
 import contextlib
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import distcollect as dc
 from distcollect.cli import site
-from distcollect.launch.base import Job, TooManyJobs, start_as_many_as_fit
+from distcollect.launch.base import Job, TooManyJobs
+from distcollect.launch.first_jobs import start_first_jobs
 from distcollect.launch.local import LocalLauncher
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.submitit import SubmititLauncher
@@ -94,9 +96,9 @@ def test_as_many_jobs_as_fit_are_started_in_few_calls():
             started += nodes
             return [Job(str(node), None) for node in nodes]
 
-        jobs, refusal = start_as_many_as_fit(start, range(5, 37))
+        jobs, refusal = start_first_jobs(range(5, 37), needed=0, start=start, stop=pytest.fail)
         assert [int(job.id) for job in jobs] == started == list(range(5, 5 + min(room, 32)))
-        assert (refusal is None) == (room >= 32) and len(calls) <= 12
+        assert refusal == ("full" if room < 32 else "") and len(calls) <= 12
 
 
 @pytest.fixture
@@ -107,7 +109,9 @@ def limit(monkeypatch):
     def limited(self, credentials, nodes, *args, **kwargs):
         if len(self._processes) + len(nodes) > limit[0]:
             raise TooManyJobs("SLURM refused the job: QOSMaxSubmitJobPerUserLimit", stage="job")
-        return start(self, credentials, nodes, *args, **kwargs)
+        jobs = start(self, credentials, nodes, *args, **kwargs)
+        time.sleep(0.3)  # they call before the others' fate is known
+        return jobs
 
     monkeypatch.setattr(LocalLauncher, "start", limited)
     return limit
@@ -129,6 +133,6 @@ def test_nodes_past_the_limit_come_when_there_is_room(limit, caplog):
 
 @pytest.mark.parametrize("min_nodes", [None, 3])
 def test_a_limit_below_the_nodes_that_are_needed_is_an_error(limit, min_nodes):
-    with pytest.raises(dc.LaunchError, match="only 2 of 5 .*QOSMaxSubmitJobPerUserLimit.* min_nodes"):
+    with pytest.raises(dc.LaunchError, match="only 2 of 5 .* min_nodes .*QOSMaxSubmitJobPerUserLimit"):
         collector("dist-sync", [Count] * 5, frames=3, min_nodes=min_nodes)
     assert not workers_alive()

@@ -36,9 +36,10 @@ class TwoGpus:
         to = torch.Tensor.to
 
         def move(tensor, *args, **kwargs):
-            if not (args and isinstance(args[0], torch.device) and args[0].type == "cuda"):
+            device = args[0] if args else kwargs.get("device")
+            if not (isinstance(device, torch.device) and device.type == "cuda"):
                 return to(tensor, *args, **kwargs)
-            tensor.moved_to = args[0].index
+            tensor.moved_to = device.index
             return tensor
 
         set_attribute(torch.Tensor, "to", move)
