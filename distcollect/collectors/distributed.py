@@ -188,7 +188,8 @@ class RPCDataCollector(ClusterCollector):
         create_env_fn: A list with one entry for each node: a function or class that makes an env, or a `SerialEnv` or
             `ParallelEnv` that has not been used.
         visible_devices: Where the policy runs on each node, unless `collector_kwargs` says so.
-        tensorpipe_options: Keyword arguments for torch's `TensorPipeRpcBackendOptions`, less `_transports` and `_channels`.
+        tensorpipe_options: Keyword arguments for torch's `TensorPipeRpcBackendOptions`, less `_transports` and
+            `_channels`, which would open ports.
 
     Example:
         >>> from distcollect import GymEnv, RPCDataCollector

@@ -314,13 +314,18 @@ def gloo_options(*, devices: list[Any], timeout: timedelta) -> Any:
         return options
 
 
-def gloo_group(store: dist.Store, *, rank: int, address: str, timeout: timedelta) -> Any:
-    """A group of two ranks that torch's default group knows nothing of. It connects at once, from `address`."""
+def gloo_device(address: str) -> Any:
+    """It starts a thread, and listens at `address`. A group with this device connects as it is made."""
     with private_api("torch", "the gloo link"):
         create_device = _distributed.ProcessGroupGloo.create_device
         # From torch 2.8 on, TORCH_GLOO_LAZY_INIT would put the connection off.
-        eager = {"lazy_init": False} if "lazy_init" in create_device.__doc__ else {}
-        options = gloo_options(devices=[create_device(hostname=address, **eager)], timeout=timeout)
+        return create_device(hostname=address, **({"lazy_init": False} if "lazy_init" in create_device.__doc__ else {}))
+
+
+def gloo_group(store: dist.Store, *, rank: int, device: Any, timeout: timedelta) -> Any:
+    """A group of two ranks that torch's default group knows nothing of."""
+    options = gloo_options(devices=[device], timeout=timeout)
+    with private_api("torch", "the gloo link"):
         return _distributed.ProcessGroupGloo(store, rank, 2, options)
 
 

@@ -8,7 +8,9 @@ import errno
 import platform
 import struct
 from collections.abc import Callable
+from typing import TypeVar
 
+Result = TypeVar("Result")
 #: Linux's numbers for accept and accept4.
 _ACCEPT_CALLS = {"x86_64": (43, 288), "aarch64": (202, 242), "ppc64le": (330, 344)}
 _SET_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER_MODE = 38, 22, 2
@@ -16,13 +18,13 @@ _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _FAIL = 0x7FFF_0000, 0x0005_0000
 
 
-def call_deaf(function: Callable[[], None]) -> None:
+def call_deaf(function: Callable[[], Result]) -> Result:
     """Call it in a new thread in which accept finds nobody, as it then does in each thread that the function starts.
 
     No other thread is affected. Where the kernel has no seccomp, this is a plain call.
     """
     with concurrent.futures.ThreadPoolExecutor(1, initializer=_stop_accepting) as executor:
-        executor.submit(function).result()
+        return executor.submit(function).result()
 
 
 def _stop_accepting() -> None:

@@ -17,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from distcollect.transport.links import descriptors
+from distcollect.transport.links.deafness import call_deaf
 from distcollect.transport.links.relay import Relay
 from distcollect.transport.seal import RECORD_BYTES
 from distcollect.transport.stream import SealedStream, Stream, read_exactly
@@ -65,7 +66,8 @@ class GlooPair:
         with socket.create_server((_LOWER, 0)) as door:
             door.settimeout(_PATIENCE.total_seconds())
             self._store = _Mirror(door.getsockname())  # the group holds only its C++ half
-            self.group = compat.gloo_group(self._store, rank=rank, address=_HIGHER, timeout=_PATIENCE)
+            device = call_deaf(lambda: compat.gloo_device(_HIGHER))
+            self.group = compat.gloo_group(self._store, rank=rank, device=device, timeout=_PATIENCE)
             with contextlib.ExitStack() as stack:
                 local = stack.enter_context(descriptors.accept_own(door))
                 read_exactly(local, _GREETING_BYTES)
