@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import os
-import platform
 import resource
 import shutil
 import time
@@ -21,6 +20,7 @@ from distcollect.launch import parameters, slurm
 from distcollect.launch.base import make_run_dir
 from distcollect.transport.listener import Credentials
 from distcollect.util.errors import LaunchError, WorkerError, summary
+from distcollect.util.hardware import PYTHON_VERSION
 
 _FRAME_BYTES, _FRAMES_PER_BATCH = 1 << 20, 16
 _JOB_MINUTES = 5
@@ -31,12 +31,12 @@ _REMEDIES = {
     "container; launcher='mp' needs no SLURM",
     "log folder": "pass --log-dir (log_dir in Python) a folder that you can write in and that the nodes share",
     "job": "check --partition against `sinfo`, pass what the site demands, such as --slurm account=NAME, "
-    "and see that this Python environment exists on the nodes",
+    "and see that this Python environment exists on the nodes, or that --slurm python=COMMAND ends in one",
     "control plane": "pass --master-addr an address that nodes can reach, and --tcp-port a port that any firewall "
     "opens from the nodes to this host",
     "data plane": "the data link calls the same port as the control connection: open that on the network which "
     "GLOO_SOCKET_IFNAME names, or unset it",
-    "versions": "use one Python environment, on a shared file system, for the learner and the nodes",
+    "versions": "use one Python environment, on a shared file system or in one container image, for the learner and nodes",
 }
 
 
@@ -141,7 +141,7 @@ def _failed(check: str, detail: str) -> int:
 
 def _versions() -> dict[str, str]:
     found = {name: importlib.metadata.version(name) for name in ("torch", "tensordict", "numpy", "cloudpickle")}
-    return {"python": platform.python_version(), "distcollect": distcollect.__version__, **found}
+    return {"python": PYTHON_VERSION, "distcollect": distcollect.__version__, **found}
 
 
 class _Probe(distcollect.EnvBase):

@@ -337,7 +337,7 @@ class ClusterOptions(Options):
         "The one port that nodes call, and so all that a firewall must open. None means any free one.",
     )
     master_addr: str | None = option(
-        None, checks.optional_text, "The address at which nodes reach the learner, if the one that is found is wrong."
+        None, checks.host, "The address at which nodes reach the learner, if the one that is found is wrong."
     )
     log_dir: str | Path = option(
         "distcollect-logs", checks.folder, "A folder that the nodes share. Each run makes a private folder in it."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from distcollect.envs.libs.gym.registrations import Registration, export_registr
 from distcollect.util import devices, sent_settings
 from distcollect.util.module_settings import changed_settings
 from distcollect.util.script import Script
+from distcollect.util.search_path import SearchPath
 from distcollect.util.settings import LoggingSettings, TorchSettings, WarningFilter
 
 
@@ -23,7 +23,7 @@ class Context:
     SLURM or a job's set-up then changes on the node wins.
     """
 
-    path: list[str]
+    path: SearchPath
     recursion_limit: int
     warning_filters: list[WarningFilter]
     logging: LoggingSettings
@@ -37,7 +37,7 @@ class Context:
     @staticmethod
     def capture() -> Context:
         return Context(
-            path=[os.path.abspath(entry) for entry in sys.path],
+            path=SearchPath.capture(),
             recursion_limit=sys.getrecursionlimit(),
             warning_filters=WarningFilter.capture_all(),
             logging=LoggingSettings.capture(),
@@ -50,7 +50,7 @@ class Context:
 
     def apply(self) -> None:
         devices.use_device(self.gpu)
-        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        self.path.apply()
         sys.setrecursionlimit(max(self.recursion_limit, sys.getrecursionlimit()))
         for each in self.warning_filters:
             each.apply()

@@ -46,8 +46,8 @@ def refuse_inside_a_job(remedy: str) -> None:
     """Call this where SLURM's commands are missing. In a job that is no sign of a machine without SLURM."""
     if (job := own_job_id()) is not None:
         raise LaunchError(
-            f"this is SLURM job {job}, but sbatch and srun are not on its PATH, as in a container: "
-            f"bind them into it, {remedy}",
+            f"this is SLURM job {job}, but sbatch, srun or scontrol is not on its PATH, as in a container: "
+            f"bind SLURM's commands into it, {remedy}",
             stage="job",
         )
 

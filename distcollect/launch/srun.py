@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -38,6 +39,8 @@ class SrunLauncher(Launcher):
                 "launcher='srun' needs an allocation: run under sbatch or salloc, or use launcher='submitit'",
                 stage="job",
             )
+        if not (shutil.which("srun") and shutil.which("scontrol")):
+            slurm.refuse_inside_a_job("or use launcher='mp' to run the nodes on this host")
         if cluster := slurm.own_cluster():  # srun cannot be told a step's cluster
             raise LaunchError(
                 f"launcher='srun' cannot start steps on another cluster, {cluster}: run the learner there, with sbatch",

@@ -24,7 +24,7 @@ from distcollect.util.surroundings import Surroundings
 
 _SBATCH_TIMEOUT = 120  # seconds
 # Such as QOSMaxSubmitJobPerUserLimit, AssocGrpSubmitJobsLimit and MaxSubmitJobsPerAccount.
-_SUBMIT_LIMIT = re.compile("(Max|Grp)SubmitJob")
+_SUBMIT_LIMIT = re.compile(r"\w*(Max|Grp)SubmitJob\w*")
 # A site's wrapper may add a banner to the output of --parsable, or drop that option.
 _ID_LINES = (r"^Submitted batch job (\d+)(?: on cluster (\S+))?", r"^(\d+)(?:;(\S+))?\s*$")
 
@@ -112,8 +112,9 @@ class Submitter:
             if not error.unanswered:
                 self._unanswered.discard(script)
                 self._tell_janitor(script=str(script), refused=True)
-                refusal = TooManyJobs if _SUBMIT_LIMIT.search(error.stderr) else LaunchError
-                raise refusal(f"SLURM refused the job: {error.stderr or error.message}", stage="job") from None
+                if limit := _SUBMIT_LIMIT.search(error.stderr):
+                    raise TooManyJobs(f"SLURM refused the job: {limit[0]}", stage="job") from None
+                raise LaunchError(f"SLURM refused the job: {error.stderr or error.message}", stage="job") from None
             submission, problem = None, error.message
         else:
             submission, problem = self._read_id(output), f"sbatch printed no job id, but {output.strip()!r}"

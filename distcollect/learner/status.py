@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from distcollect.learner.journal import Entry
 from distcollect.learner.run import Run, describe_failure
+from distcollect.transport.listener import Credentials
 from distcollect.util import private_folder
 from distcollect.util.resources import start_thread
 
@@ -191,6 +192,7 @@ class StatusWriter:
     def _keep_writing(self) -> None:
         while not self._closing.is_set():
             self._try_to_write()
+            Credentials.keep_private(self._run_dir)
             self._closing.wait(INTERVAL_SECONDS)
         self._try_to_write()
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import hmac
 import json
+import logging
 import os
 import secrets
 import selectors
@@ -35,6 +36,7 @@ from distcollect.util.errors import LaunchError
 from distcollect.util.forks import keep_from_forks
 from distcollect.util.resources import start_thread
 
+log = logging.getLogger("distcollect")
 _SIZE = 32
 _CLAIM = struct.Struct(f"!III{_SIZE}s")
 _PATIENCE = 10  # seconds for a caller to prove itself
@@ -63,6 +65,19 @@ class Credentials:
     @staticmethod
     def load(run_dir: Path) -> Credentials:
         return Credentials(**json.loads(private_folder.read(run_dir / _FILE)))
+
+    @staticmethod
+    def keep_private(run_dir: Path) -> None:
+        """Undo a `chmod -R`, as by a user who lets a colleague read the logs."""
+        with contextlib.suppress(OSError), private_folder.entered(run_dir) as inside:
+            if (inside / _FILE).stat().st_mode & 0o077:
+                (inside / _FILE).chmod(0o600)
+                if not (inside / _FILE).stat().st_mode & 0o077:  # or this file system has no modes
+                    log.warning(
+                        "%s was open to other accounts, and is private again. Whoever read it meanwhile can run code "
+                        "as you until this run ends",
+                        run_dir / _FILE,
+                    )
 
     @staticmethod
     def withdraw(run_dir: Path) -> None:

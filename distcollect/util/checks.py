@@ -106,3 +106,9 @@ def shares_evenly(frames_per_batch: int, envs: int) -> None:
         below = frames_per_batch // envs * envs
         nearest = " or ".join(str(value) for value in (below, below + envs) if value)
         raise ValueError(f"frames_per_batch={frames_per_batch} cannot be shared evenly by {envs} envs: use {nearest}")
+
+
+def host(name: str, value: Any) -> str | None:
+    if (text := optional_text(name, value)) and ":" in text:
+        raise ValueError(f"{name}={value!r} must be a host name or an IPv4 address alone: a port goes in tcp_port")
+    return text

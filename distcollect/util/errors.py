@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -98,6 +99,10 @@ def summary(error: BaseException) -> str:
     if not isinstance(error, CollectorError):
         return " ".join(str(error).split()) or type(error).__name__
     what = " ".join(error.message.split())
-    for last_line in (error.remote_traceback or error.log_tail).strip().splitlines()[-1:]:
+    lines = (error.remote_traceback or error.log_tail).strip().splitlines()
+    causes = [
+        line for line in lines if not re.match(r"(\[\S+\] )?(srun|slurmstepd\S*|error):", line)
+    ]  # not SLURM's echo
+    for last_line in (causes or lines)[-1:]:
         what = what if " ".join(last_line.split()) in what else f"{what} {last_line.strip()}"
     return what if error.log is None else f"{what}\nLog: {error.log}"

@@ -26,6 +26,7 @@ from typing import Any, NoReturn
 
 from distcollect.util import descendants, private_folder
 from distcollect.util.output import forgive_failed_output
+from distcollect.util.search_path import SearchPath
 from distcollect.util.seeding import seed_globals, take_over_generators
 from distcollect.util.shutdown import forget_exit_handlers
 from distcollect.util.surroundings import Surroundings
@@ -43,10 +44,11 @@ def python_command(target: str, *args: str, forkable: bool = True) -> list[str]:
     The function starts with SIGUSR2 blocked, and unblocks it once it has a handler. That signal is SLURM's warning of
     the time limit, and would otherwise kill a process that is still importing torch.
     """
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    version = tuple(sys.version_info[:2])
+    mismatch = "this is Python %d.%d, but the script runs {}.{}: use one version on every host".format(*version)
     code = (
-        # Before any import: with -c, Python's own path begins with the working folder, where others may write.
-        f"import sys; sys.path[:] = dict.fromkeys([*{path!a}, *filter(None, sys.path), sys.argv[1]]); "
+        f"import sys; sys.version_info[:2] == {version} or sys.exit({mismatch!r} % sys.version_info[:2]); "
+        f"{SearchPath.capture().as_code()}; sys.path += {{sys.argv[1]}} - {{*sys.path}}; "
         "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2]); "
         f"import os, pkgutil; os.environ.update({_FORKABLE if forkable else {}} | os.environ); "
         "pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"

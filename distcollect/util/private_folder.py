@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-#: Holds the folder's name, which tells it from the same user's other runs.
+#: Holds the folder's name, which tells it from the same user's other folders.
 _NAME_FILE = ".name"
+#: The device and inode of each folder that this process has marked. It writes the name again if a site purges that file.
+_marked: dict[Path, tuple[int, int]] = {}
 
 
 class SwappedFolder(PermissionError):
@@ -20,31 +22,47 @@ class SwappedFolder(PermissionError):
 
 def mark(folder: Path) -> None:
     """Make a new folder known as the one at this path."""
-    with entered(folder) as inside:
-        (inside / _NAME_FILE).write_bytes(os.fsencode(folder.name))
+    with entered(folder, is_new=True) as inside:
+        found = inside.stat()
+        _marked[folder] = found.st_dev, found.st_ino
+        _write_name(inside, folder)
+
+
+def _write_name(inside: Path, folder: Path) -> None:
+    with open(inside / _NAME_FILE, "wb", opener=_open_privately) as file:
+        file.write(os.fsencode(folder.name))
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 @contextlib.contextmanager
-def entered(folder: Path) -> Iterator[Path]:
+def entered(folder: Path, *, is_new: bool = False) -> Iterator[Path]:
     """A path to `folder` that leads to the same place whatever is renamed meanwhile. It holds in this process only."""
     descriptor = os.open(folder, os.O_PATH | os.O_NOFOLLOW)
     try:
         inside = Path(f"/proc/self/fd/{descriptor}")
-        if problem := _problem(os.fstat(descriptor), inside, name=folder.name):
+        if problem := _problem(os.fstat(descriptor), inside, folder, is_new=is_new):
             raise SwappedFolder(f"the run's folder {folder} {problem}, so it may have been swapped and is not used")
         yield inside
     finally:
         os.close(descriptor)
 
 
-def _problem(found: os.stat_result, inside: Path, *, name: str) -> str | None:
+def _problem(found: os.stat_result, inside: Path, folder: Path, *, is_new: bool) -> str | None:
     if not stat.S_ISDIR(found.st_mode):
         return "is now a link or a file"
     if (found.st_uid != os.geteuid() or found.st_mode & 0o022) and not _is_like_our_files(found, inside):
         return "belongs to another account" if found.st_uid != os.geteuid() else "can be written by other accounts"
-    with contextlib.suppress(FileNotFoundError):  # sites purge old files
-        if (own_name := os.fsdecode((inside / _NAME_FILE).read_bytes())) not in (name, ""):
-            return f"is that of another run, {own_name}"
+    if is_new:
+        return "is not the empty one that was just made" if os.listdir(inside) else None
+    with contextlib.suppress(FileNotFoundError):
+        if name := os.fsdecode((inside / _NAME_FILE).read_bytes()):
+            return None if name == folder.name else f"is that of another run, {name}"
+    if _marked.get(folder) != (found.st_dev, found.st_ino):
+        return "is not one that a run made"
+    _write_name(inside, folder)
     return None
 
 
@@ -59,7 +77,7 @@ def _is_like_our_files(found: os.stat_result, inside: Path) -> bool:
 def open_file(path: Path, mode: str) -> IO[bytes]:
     """A file of a run's folder, in a binary `mode`."""
     with entered(path.parent) as inside:
-        return open(inside / path.name, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+        return open(inside / path.name, mode, opener=_open_privately)
 
 
 def read(path: Path) -> bytes:

@@ -46,7 +46,7 @@ def contained():
     with pytest.raises(dc.LaunchError, match="must pass the environment on"):
         images("submitit", f"env -i {sys.executable}")
     os.environ["PATH"] = ""
-    with pytest.raises(dc.LaunchError, match="sbatch and srun are not on its PATH"):
+    with pytest.raises(dc.LaunchError, match="is not on its PATH"):
         images("submitit", python)
 
 

@@ -33,6 +33,11 @@ def link(path):
     path.symlink_to(Path("elsewhere").absolute())
 
 
+def our_notes(path):
+    path.mkdir(mode=0o755)
+    (path / "status.json").write_text("notes")
+
+
 def another_run(path):
     make_run_dir(path.parent).rename(path)
 
@@ -43,7 +48,7 @@ def anothers(path):
 
 
 every_swap = pytest.mark.parametrize(
-    "swap", [writable, link, another_run, pytest.param(anothers, marks=pytest.mark.full)]
+    "swap", [writable, link, our_notes, another_run, pytest.param(anothers, marks=pytest.mark.full)]
 )
 
 
@@ -128,6 +133,22 @@ def test_a_projects_group_writable_folder_works_under_any_umask(request):
         until(lambda: running.stats()["restarts"])
         assert values(next(running), "observation") == [1, 2, 3]
         assert running.run_dir.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_purged_name_is_written_again():
+    (name := make_run_dir("logs") / ".name").unlink()
+    private_folder.write(name.with_name("file"), b"")
+    assert name.read_text() == name.parent.name
+
+
+def test_the_secret_stays_private_when_the_logs_are_opened_to_a_colleague(caplog):
+    with collector("dist-sync", [Count], frames=3) as running:
+        next(running)
+        for path in (running.run_dir, *running.run_dir.iterdir()):
+            path.chmod(path.stat().st_mode | (0o050 if path.is_dir() else 0o040))
+        until(lambda: "credentials.json was open to other accounts" in caplog.text, 30)
+        modes = [(running.run_dir / name).stat().st_mode & 0o777 for name in ("credentials.json", "node-0.log")]
+        assert modes == [0o600, 0o640] and values(next(running), "observation") == [1, 2, 3]
 
 
 def test_a_file_system_with_one_owner_and_one_mode_works(monkeypatch):

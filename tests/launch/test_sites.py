@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import time
+import venv
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from distcollect.launch.first_jobs import start_first_jobs
 from distcollect.launch.local import LocalLauncher
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.submitit import SubmititLauncher
+from distcollect.util.errors import summary
 from distcollect.util.forkserver import python_command
+from distcollect.util.hardware import PYTHON_VERSION
 from tests.fakes import Count
 from tests.helpers import collector, python, until, values, workers_alive
 
@@ -68,12 +71,42 @@ def test_a_python_that_is_no_command_is_refused(given, problem):
         dc.DistributedDataCollector([Count], frames_per_batch=1, slurm_kwargs={"python": given})
 
 
+def test_another_installation_of_python_keeps_its_own_libraries_and_gets_the_scripts_folders(monkeypatch):
+    venv.create("image")
+    [packages] = Path("image").absolute().glob("lib/*/site-packages")
+    (packages / "numpy.py").write_text("WHOSE = 'the image'")
+    Path("own.py").write_text("def main():\n    import numpy\n    print(numpy.WHOSE)")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert subprocess.check_output(["image/bin/python", *python_command("own:main")[1:]], text=True) == "the image\n"
+
+
+def test_another_version_of_python_says_so_before_it_imports_anything(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", (3, 99, 0))
+        command = python_command("own:main")
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stderr.startswith(f"this is Python {PYTHON_VERSION}, but the script runs 3.99")
+
+
+def test_a_summary_gives_the_cause_and_not_what_slurm_printed_after_it():
+    tail = "the cause\nsrun: error: host: task 0: Exited with exit code 1\nsrun: Terminating StepId=7.0"
+    assert summary(dc.LaunchError("it ended", log_tail=tail)) == "it ended the cause"
+
+
+def test_a_port_in_master_addr_is_refused():
+    with pytest.raises(ValueError, match="master_addr='login:29500' .* tcp_port"):
+        dc.DistributedDataCollector([Count], frames_per_batch=1, master_addr="login:29500")
+
+
 def test_inside_a_job_a_missing_sbatch_is_an_error(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "81")
-    with pytest.raises(dc.LaunchError, match="job 81, but sbatch .* launcher='mp' .* submitit_delayed_launcher"):
+    with pytest.raises(dc.LaunchError, match="job 81, but sbatch.* launcher='mp' .* submitit_delayed_launcher"):
         dc.DistributedDataCollector([Count], frames_per_batch=1)
-    with pytest.raises(dc.LaunchError, match="job 81, but sbatch .* on the login host"):
+    with pytest.raises(dc.LaunchError, match="job 81, but sbatch.* on the login host"):
         dc.submitit_delayed_launcher(1)(print)()
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "a")
+    with pytest.raises(dc.LaunchError, match="job 81, but sbatch.* launcher='mp'"):
+        dc.DistributedDataCollector([Count], frames_per_batch=1, launcher="srun")
     with collector("dist-sync", [Count], frames=2) as running:
         assert values(next(running), "observation") == [1, 2]
 
