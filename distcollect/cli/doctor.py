@@ -36,7 +36,7 @@ _REMEDIES = {
     "opens from the nodes to this host",
     "data plane": "the data link calls the same port as the control connection: open that on the network which "
     "GLOO_SOCKET_IFNAME names, or unset it",
-    "versions": "use one Python environment, on a shared file system or in one container image, for the learner and nodes",
+    "versions": "use one Python environment, on a shared file system or in one image, for the learner and the nodes",
 }
 
 

@@ -12,7 +12,7 @@ from typing import IO
 
 #: Holds the folder's name, which tells it from the same user's other folders.
 _NAME_FILE = ".name"
-#: The device and inode of each folder that this process has marked. It writes the name again if a site purges that file.
+#: The device and inode of each folder that this process has marked. If a site purges the name, it is written again.
 _marked: dict[Path, tuple[int, int]] = {}
 
 

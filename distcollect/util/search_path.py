@@ -33,6 +33,6 @@ class SearchPath:
         )
 
     def as_code(self) -> str:
-        """`apply` for `python -c`, whose path begins with the working folder. That goes, since others may write there."""
+        """`apply` for `python -c`, whose path begins with the working folder. That goes: others may write there."""
         first = f"{self.entries!a} if sys.prefix == {self.prefix!a} else {self.without_libraries!a}"
         return f"sys.path[:] = dict.fromkeys([*({first}), *filter(None, sys.path)])"

@@ -14,6 +14,7 @@ from distcollect import cli
 from distcollect.cli import status_plot, status_reader, status_table
 from distcollect.learner.journal import Entry
 from distcollect.learner.status import Recent, Sample, Status, write
+from distcollect.util import private_folder
 from tests.fakes import Count
 from tests.helpers import collector
 
@@ -61,7 +62,9 @@ def write_run(folder=RUN, *, nodes=None, returns=(10.0, 30.0), wait_share=0.8, a
         events=[],
         history=[],
     )
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    if not Path(folder).exists():
+        Path(folder).mkdir(parents=True, mode=0o700)
+        private_folder.mark(Path(folder).absolute())
     write(dataclasses.replace(status, **changes), Path(folder).absolute())
 
 

@@ -12,6 +12,7 @@ import distcollect as dc
 from distcollect.launch.local import LocalLauncher
 from distcollect.learner import status
 from distcollect.transport.listener import Credentials
+from distcollect.util import private_folder
 from tests.fakes import Count
 from tests.helpers import collector, python, until
 
@@ -123,7 +124,8 @@ def test_a_hanging_folder_holds_up_neither_batches_nor_the_shutdown(monkeypatch)
 
 def test_a_full_disk_leaves_the_last_status_whole(monkeypatch):
     run_dir = Path("run").absolute()
-    run_dir.mkdir()
+    run_dir.mkdir(mode=0o700)
+    private_folder.mark(run_dir)
     status.write({"returns": [1.5, math.nan, -math.inf]}, run_dir)
     real_open = os.open
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
