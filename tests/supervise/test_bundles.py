@@ -12,7 +12,7 @@ import torch
 from distcollect.data.fragment import Fragment, Layout
 from distcollect.supervise.bundler import SMALL_FRAGMENT, Bundler
 from distcollect.transport.control import Control
-from distcollect.transport.messages import Bundle, Collect, Credits, Joined, Lost, Parcel, Reply
+from distcollect.transport.messages import Bundle, Collect, Credits, Joined, LearnedLimits, Lost, Parcel, Reply
 from tests.fakes import Const, Count, Sampler, Stamped, Wordy, cartpole
 from tests.helpers import assert_equal, collector, rows, sampled, until, values
 
@@ -102,6 +102,14 @@ def test_what_is_ready_while_the_link_is_busy_goes_in_one_message():
     for thread in threads:
         thread.join()
     assert sent == [[0], [1, 2, 3]]
+
+
+def test_a_limit_that_has_risen_splits_no_bundle():
+    bundler, sent = bundler_of(2)
+    bundler.expect([credit(0, 0, batch=5), credit(1, 1, batch=5)])
+    for event in (fragment(0, 0), limits := LearnedLimits(seconds={"step": 700}), fragment(1, 1)):
+        bundler.emit(event)
+    assert sent == [limits, [0, 1]]
 
 
 def test_in_any_schedule_events_keep_their_order_and_none_waits_once_all_credits_are_settled():
