@@ -1,4 +1,4 @@
-"""What encryption costs: python -m benchmarks.sealing [gloo] [rpc], on an idle machine.
+"""What encryption costs: python -m benchmarks.sealing [gloo] [rpc] [memory], on an idle machine.
 
 Local nodes are sealed as those of a cluster are, and take turns with unsealed ones.
 """
@@ -12,13 +12,13 @@ import torch
 
 import distcollect as dc
 from benchmarks.measure import batches, rate, ratios, settle, spread
-from benchmarks.weights import Ballast, Tokens, cpu_seconds
+from benchmarks.weights import Ballast, Tokens, cpu_seconds, memory
 from benchmarks.workloads import WORKLOADS
 from distcollect.launch.local import LocalLauncher
 from distcollect.util import forkserver
 
 CLASSES = {"gloo": dc.DistributedDataCollector, "rpc": dc.RPCDataCollector}
-ROUNDS, SECONDS, PUSHES = 21, 1.5, 6
+ROUNDS, SECONDS, PUSHES = 15, 2, 6
 
 
 def sealing(is_sealed):
@@ -66,5 +66,9 @@ def report(link):
 if __name__ == "__main__":
     torch.set_num_threads(1)  # idle threads spin, which counts as CPU time
     with contextlib.closing(forkserver.Lease()):
-        for chosen in sys.argv[1:] or CLASSES:
-            report(chosen)
+        for chosen in sys.argv[1:] or [*CLASSES, "memory"]:
+            if chosen == "memory":
+                with sealing(True):
+                    memory()
+            else:
+                report(chosen)
