@@ -49,6 +49,8 @@ def _session(tmp_path_factory):
         patch.setenv("MUJOCO_GL", "disable")
         for name in [name for name in os.environ if name.startswith("SLURM")]:
             patch.delenv(name)
+        for name in {"script", "trace"} - set(dir(torch.jit)):
+            patch.setattr(torch.jit, name, lambda *_: pytest.skip("this torch has no TorchScript"), raising=False)
         lease = forkserver.Lease()
         yield
         lease.close()

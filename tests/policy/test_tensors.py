@@ -72,7 +72,9 @@ def test_every_layout_acts_and_is_pushed_and_saved(kind):
     with collector(kind, Count, **options) as running:  # two workers find their unusual tensors equal
         assert values(next(running), "shown")[0] == 7
     with collector(kind, [Count], first, frames=1) as running:
-        running.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        is_new = torch.__version__ >= "2.15"  # by default, those load no nested tensor
+        with torch.serialization.safe_globals([torch._utils._rebuild_nested_tensor] if is_new else []):
+            running.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
         assert values(next(running), "shown") == second.shown().tolist()
 
 
