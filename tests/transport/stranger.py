@@ -18,6 +18,7 @@ from distcollect.transport.links import rpc as rpc_link
 DOOR = "stranger"  # in the test's folder
 GREETINGS = {
     "silence": [b""],
+    "hang-up": [b""],
     "noise": [b"GET / HTTP/1.1\r\n" * 9, b"\xff" * 4000, bytes(range(256))],
     # The counter by which gloo knows its peer, and then the header of more data than any buffer holds.
     "gloo": [struct.pack("=7Q", counter, 48, 1, 0, 0, 1 << 40, 0) for counter in range(3)],
@@ -43,6 +44,8 @@ def serve(manner):
                     calls.append(call := socket.create_connection(address))
                     with contextlib.suppress(OSError):
                         call.sendall(greeting)
+                        if manner == "hang-up":
+                            call.shutdown(socket.SHUT_WR)
                 time.sleep(0.2)  # for the library's thread to act on it
                 teller.send("called")
 

@@ -152,7 +152,7 @@ def test_once_its_links_are_up_a_run_can_be_called_on_its_control_ports_alone(ki
 @pytest.mark.parametrize("is_sealed", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("kind", "manner"),
-    [(kind, manner) for kind in ("dist-sync", "rpc-sync") for manner in ("silence", "noise")]
+    [(kind, manner) for kind in ("dist-sync", "rpc-sync") for manner in ("silence", "hang-up", "noise")]
     + [("dist-sync", "gloo"), ("rpc-sync", "agent")],
 )
 def test_a_stranger_who_calls_each_port_first_gets_nothing(kind, manner, is_sealed, monkeypatch, request):

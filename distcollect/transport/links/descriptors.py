@@ -61,7 +61,9 @@ def close_listener(address: Address) -> int | None:
     The library's thread may be accepting at this moment, and it later takes the descriptor out of its epoll. gloo ends
     the process if either fails, so the place must hold a real listener, in that epoll.
     """
-    [descriptor] = filter(_is_listening, find(local=address))
+    descriptor = next(filter(_is_listening, find(local=address)), None)
+    if descriptor is None:  # TensorPipe closes its listener when a caller hangs up
+        raise _intruder(address)
     with socket.socket(socket.AF_UNIX) as unreachable:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             stack.callback(os.close, opened := os.open(folder, os.O_PATH))
