@@ -34,3 +34,9 @@ def spread(samples, digits=2):
 
 def ratios(numerators, denominators):
     return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def write_atomically(path, data):
+    """A run that is interrupted leaves the last results whole."""
+    (partial := path.with_suffix(".partial")).write_bytes(data)
+    partial.replace(path)

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import distcollect as dc
-from distcollect.launch.mailbox import write_atomically
+from benchmarks.measure import write_atomically
 
 #: CleanRL's mean and standard deviation over three seeds, each scored by its last 100 training episodes.
 PUBLISHED = {"Hopper-v4": (2382.86, 271.74), "HalfCheetah-v4": (1442.64, 46.03)}

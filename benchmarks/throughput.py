@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.measure import ratios, settle, spread
+from benchmarks.measure import ratios, settle, spread, write_atomically
 from benchmarks.subjects import subjects
 from benchmarks.workloads import WORKLOADS
-from distcollect.launch.mailbox import write_atomically
 from distcollect.util import forkserver
 
 COLUMNS = {
