@@ -17,11 +17,11 @@ import pettingzoo
 from mpe2.all_modules import mpe_environments
 
 import distcollect as dc
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 from tests import test_interop_agents
 from tests.envs.libs.plain_pettingzoo import ENVS, assert_no_random_move_is_illegal, assert_two_nodes_equal_a_plain_loop
-from tests.envs.test_masks import assert_legal
 from tests.helpers import ROOT, collect
+from tests.loop.test_masks import assert_legal
 
 
 def every_env_is_listed():

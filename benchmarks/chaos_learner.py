@@ -20,9 +20,9 @@ from distcollect.launch import slurm
 from distcollect.launch.base import Job, State, Status
 from distcollect.launch.local import LocalLauncher
 from distcollect.launch.table import LAUNCHERS
-from distcollect.supervise import node as node_program
+from distcollect.node import program as node_program
+from distcollect.process import forkserver
 from distcollect.transport.links.table import LINKS
-from distcollect.util import forkserver
 from tests.cluster.lab import NODES
 from tests.fakes import Stamped
 from tests.oracle import Ledger

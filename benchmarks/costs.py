@@ -15,7 +15,7 @@ import torch
 import distcollect as dc
 from benchmarks.measure import batches, rate, ratios, settle, spread
 from benchmarks.workloads import WORKLOADS
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 ROUNDS = 5
 

@@ -12,7 +12,7 @@ import distcollect as dc
 from benchmarks.measure import batches, rate, ratios
 from benchmarks.subjects import bare_loop, choose_actions
 from benchmarks.workloads import NODES, WORKLOADS
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 TURNS, SECONDS = 200, 5
 USUAL = ("cartpole", "cartpole-mlp", "cheetah", "pendulum", "pong", "pong-once")

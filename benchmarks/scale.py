@@ -13,10 +13,10 @@ from unittest import mock
 import distcollect as dc
 from benchmarks.costs import Synthetic
 from benchmarks.measure import batches, rate, ratios, spread
-from distcollect.supervise import node
-from distcollect.supervise.worker_endpoint import WorkerEndpoint
+from distcollect.node import program as node
+from distcollect.node.endpoint import WorkerEndpoint
+from distcollect.process import forkserver
 from distcollect.transport.messages import Collect, Joined
-from distcollect.util import forkserver
 from distcollect.util.memory import Recycler
 
 ROUNDS, STEPS = 5, 32

@@ -15,7 +15,7 @@ from benchmarks.measure import batches, rate, ratios, settle, spread
 from benchmarks.weights import Ballast, Tokens, cpu_seconds, memory
 from benchmarks.workloads import WORKLOADS
 from distcollect.launch.local import LocalLauncher
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 CLASSES = {"gloo": dc.DistributedDataCollector, "rpc": dc.RPCDataCollector}
 ROUNDS, SECONDS, PUSHES = 15, 2, 6

@@ -17,7 +17,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 import distcollect as dc
 from benchmarks.measure import batches, rate
 from benchmarks.workloads import NODES
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 
 def choose_actions(workload, space, count):

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks.measure import ratios, settle, spread, write_atomically
 from benchmarks.subjects import subjects
 from benchmarks.workloads import WORKLOADS
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 COLUMNS = {
     "async / bare": ("async", "bare loop"),

@@ -22,7 +22,7 @@ from torch import nn
 
 import distcollect as dc
 from benchmarks.measure import ratios, spread
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 _BYTES_RECEIVED = "128xQ"  # of Linux's struct tcp_info
 

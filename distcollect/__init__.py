@@ -30,8 +30,8 @@ from distcollect.launch.delayed import submitit_delayed_launcher
 from distcollect.launch.options import add_slurm_argument
 from distcollect.launch.parameters import DEFAULT_SLURM_CONF, DEFAULT_SLURM_CONF_MAIN
 from distcollect.learner.normalisers import RewardScaler, RunningNorm
+from distcollect.loop.random_actions import RandomPolicy
 from distcollect.util.errors import LaunchError, WorkerError
-from distcollect.worker.random_actions import RandomPolicy
 
 __version__ = "0.2.0"
 

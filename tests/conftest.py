@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from distcollect.util import forkserver
+from distcollect.process import forkserver
 
 # Not in tests/__init__.py, which every worker imports in order to unpickle the fakes.
 pytest.register_assert_rewrite("tests.oracle", "tests.helpers", "tests.agents", "tests.envs.libs.plain_pettingzoo")

@@ -9,7 +9,7 @@ import torch
 import distcollect as dc
 from tests.fakes import Const, Count
 from tests.helpers import collect, collector, python, values
-from tests.util.test_devices import Wide
+from tests.process.test_devices import Wide
 
 pytestmark = [
     pytest.mark.full,

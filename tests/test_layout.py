@@ -53,7 +53,7 @@ def test_imports_point_down():
 
 def test_the_state_machines_do_no_input_or_output_and_read_no_clock():
     machines = ["supervise/supervisor.py", "supervise/hosts.py", "supervise/handover.py", "supervise/member.py"]
-    for name in [*machines, "learner/scheduler.py", "learner/dispatcher.py"]:
+    for name in [*machines, "batches/scheduler.py", "batches/dispatcher.py"]:
         modules = {each.partition(".")[0] for each in imports(PACKAGE / name)}
         assert modules.isdisjoint({"os", "socket", "threading", "subprocess", "logging", "pathlib"}), name
         assert not any(call in (PACKAGE / name).read_text() for call in ("monotonic", "time.time", "sleep")), name

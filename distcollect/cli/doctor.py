@@ -18,9 +18,9 @@ import distcollect
 from distcollect.cli import arguments, site
 from distcollect.launch import parameters, slurm
 from distcollect.launch.base import make_run_dir
+from distcollect.process.hardware import PYTHON_VERSION
 from distcollect.transport.listener import Credentials
 from distcollect.util.errors import LaunchError, WorkerError, summary
-from distcollect.util.hardware import PYTHON_VERSION
 
 _FRAME_BYTES, _FRAMES_PER_BATCH = 1 << 20, 16
 _JOB_MINUTES = 5

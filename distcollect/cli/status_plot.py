@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distcollect.cli.status_reader import Reading
-from distcollect.learner.status import INTERVAL_SECONDS, Sample
+from distcollect.report.status import INTERVAL_SECONDS, Sample
 from distcollect.util.text import printable
 
 if TYPE_CHECKING:

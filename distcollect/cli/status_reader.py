@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from distcollect.learner.status import FILE_NAME, FORMAT_VERSION, INTERVAL_SECONDS, Status
+from distcollect.report.status import FILE_NAME, FORMAT_VERSION, INTERVAL_SECONDS, Status
 from distcollect.util.text import printable
 
 _SILENT_AFTER_SECONDS = 30.0

@@ -1,1 +1,1 @@
-"""The public collectors: argument checks, topologies and batch assembly."""
+"""The public collectors, which check their arguments and start a run."""

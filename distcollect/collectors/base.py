@@ -24,9 +24,9 @@ from distcollect.learner.engine import Engine, MakePool
 from distcollect.learner.env_calls import EnvCall, setting_name
 from distcollect.learner.run import OutOfTasks, Run, TimedOut
 from distcollect.learner.versions import Versions
+from distcollect.loop.random_actions import RandomPolicy
 from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.util import checks
-from distcollect.worker.random_actions import RandomPolicy
 
 Self = TypeVar("Self", bound="BaseCollector")
 #: How soon a wait for a batch notices the signal of `requeue_on_signal`.

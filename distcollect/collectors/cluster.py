@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from distcollect.batches.topology import Topology
 from distcollect.collectors.base import BaseCollector
 from distcollect.collectors.local import MultiaSyncDataCollector, MultiSyncDataCollector, SyncDataCollector
 from distcollect.collectors.options import ClusterOptions, CollectOptions, WorkerOptions
@@ -17,16 +18,15 @@ from distcollect.launch.base import make_run_dir
 from distcollect.launch.delayed import Delayed
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.table import LAUNCHERS
-from distcollect.learner.status import StatusWriter
-from distcollect.learner.topology import Topology
 from distcollect.learner.versions import PushRule
+from distcollect.process.hardware import parse_device, require_device
+from distcollect.report.status import StatusWriter
 from distcollect.supervise.fleet import Fleet, name_node
 from distcollect.supervise.log_forwarding import LogForwarder
 from distcollect.transport.links.table import prepare_link
 from distcollect.transport.messages import Event, LinkSpec
 from distcollect.util import checks
 from distcollect.util.errors import LaunchError
-from distcollect.util.hardware import parse_device, require_device
 
 _CLASSES = {SyncDataCollector: "single", MultiSyncDataCollector: "sync", MultiaSyncDataCollector: "async"}
 _DEVICE_ARGUMENTS = ("device", "devices", "storing_device", "storing_devices")

@@ -18,6 +18,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import nn
 
+from distcollect.batches.tasks import Tasks, own_copy
 from distcollect.collectors.cluster import ClusterCollector
 from distcollect.collectors.options import (
     GROUPS,
@@ -33,12 +34,11 @@ from distcollect.collectors.options import (
 from distcollect.collectors.surface import public_collector
 from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
-from distcollect.learner.tasks import Tasks, own_copy
 from distcollect.learner.versions import PushRule
 from distcollect.policy.actor import Policy
+from distcollect.process.resources import start_thread
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
-from distcollect.util.resources import start_thread
 
 _Weights: TypeAlias = nn.Module | Mapping[str, Any] | TensorDictBase | None
 _DEFAULT_EPISODES = 10

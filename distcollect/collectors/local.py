@@ -9,6 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 
+from distcollect.batches.topology import Topology
 from distcollect.collectors.base import BaseCollector
 from distcollect.collectors.options import (
     CollectOptions,
@@ -24,12 +25,11 @@ from distcollect.data.specs import Device
 from distcollect.envs.batch import as_factory
 from distcollect.envs.creator import is_env, one_each
 from distcollect.launch.local import LocalLauncher
-from distcollect.learner.topology import Topology
+from distcollect.node.in_process import InProcessPool
 from distcollect.policy.actor import Policy
+from distcollect.process.hardware import parse_device, require_device
 from distcollect.supervise.fleet import Fleet, name_worker
-from distcollect.supervise.in_process import InProcessPool
 from distcollect.transport.messages import Event, LinkSpec
-from distcollect.util.hardware import parse_device, require_device
 
 
 @public_collector

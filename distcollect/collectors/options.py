@@ -21,12 +21,12 @@ from tensordict.nn import InteractionType
 from torch import nn
 from torch.utils.data import DataLoader
 
+from distcollect.batches.dispatcher import MAX_BATCHES_AHEAD
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import FLAGS
 from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
-from distcollect.learner.dispatcher import MAX_BATCHES_AHEAD
 from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks

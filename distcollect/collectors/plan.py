@@ -17,24 +17,24 @@ from typing import Any
 
 import torch
 
+from distcollect.batches.tasks import Tasks
+from distcollect.batches.topology import Topology
 from distcollect.collectors.options import CollectOptions, PushOptions, WorkerOptions
-from distcollect.data.options import RolloutOptions
 from distcollect.envs.batch import EnvBatch, as_factory
-from distcollect.envs.context import Context
 from distcollect.envs.creator import EnvCreator, one_each
 from distcollect.learner.run import BatchSettings
-from distcollect.learner.tasks import Tasks
-from distcollect.learner.topology import Topology
 from distcollect.learner.versions import PushRule
+from distcollect.loop.options import RolloutOptions
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
 from distcollect.policy.holdings import Holdings
+from distcollect.process.hardware import parse_device, require_device
+from distcollect.shipping.context import Context
+from distcollect.shipping.equal_pickles import first_equals
+from distcollect.shipping.pickling import serialize
+from distcollect.shipping.shared_generators import seeding_shared_generators
 from distcollect.transport.messages import Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks
-from distcollect.util.equal_pickles import first_equals
-from distcollect.util.hardware import parse_device, require_device
-from distcollect.util.pickling import serialize
 from distcollect.util.seeding import default_rank, seed_of_rank
-from distcollect.util.shared_generators import seeding_shared_generators
 
 log = logging.getLogger("distcollect")
 #: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.

@@ -16,7 +16,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
-from distcollect.util import compat
+from distcollect.compat.tensordicts import unchecked_tensordict
 
 Key = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -174,7 +174,7 @@ def _nest(
             size = batch_size
         own_names = names and names + [None] * (len(size) - len(batch_size))
         entries[name] = _nest(group, (*prefix, name), size, own_names, device, sizes)
-    return compat.unchecked_tensordict(entries, batch_size, device, names)
+    return unchecked_tensordict(entries, batch_size, device, names)
 
 
 def as_array(value: Any) -> np.ndarray:

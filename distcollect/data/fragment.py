@@ -17,7 +17,7 @@ from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, un
 from distcollect.data.played import Played
 from distcollect.data.recording import Recording, episode_ends
 from distcollect.data.schema import Schema
-from distcollect.util.devices import dump_result
+from distcollect.process.devices import dump_result
 from distcollect.util.memory import aligned
 from distcollect.util.threads import spread
 

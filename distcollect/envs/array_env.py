@@ -17,13 +17,13 @@ from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.data.spec_trees import group_dims, leaf_specs, observation_specs
 from distcollect.data.specs import TensorSpec
-from distcollect.envs.actions import ActionDecoder
 from distcollect.envs.base import EnvBase
-from distcollect.envs.errors import OUR_CODE, again_if_specs_change
 from distcollect.envs.infos import Info
-from distcollect.envs.masks import is_action_mask
 from distcollect.envs.outcome import root_flags
-from distcollect.envs.tape import Tape
+from distcollect.loop.actions import ActionDecoder
+from distcollect.loop.errors import OUR_CODE, again_if_specs_change
+from distcollect.loop.masks import is_action_mask
+from distcollect.loop.tape import Tape
 
 #: The names at the root of a batch that no observation or group may have.
 RESERVED = {("next",), ("collector",), REWARD, *FLAGS}

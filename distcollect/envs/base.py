@@ -24,8 +24,8 @@ from distcollect.data.specs import (
     to_size,
 )
 from distcollect.envs.calls import invoke
-from distcollect.envs.errors import ENV_CODE, OUR_CODE, again_if_specs_change
 from distcollect.envs.outcome import root_flags, root_reward
+from distcollect.loop.errors import ENV_CODE, OUR_CODE, again_if_specs_change
 from distcollect.util import checks
 
 
@@ -163,7 +163,7 @@ class EnvBase:
             break_when_any_done: Whether to stop at the first end of an episode. If False, envs that end are reset.
         """
         # The one import that points upwards. The loop is built on envs, and this method must not be a second loop.
-        from distcollect.worker.env_rollout import roll_out
+        from distcollect.envs.rollout import roll_out
 
         steps = checks.integer("max_steps", max_steps, 1)
         attempt = partial(roll_out, self, steps=steps, policy=policy, stop_at_done=bool(break_when_any_done))

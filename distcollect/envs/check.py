@@ -17,10 +17,10 @@ from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.base import EnvBase
 from distcollect.envs.batch import Factory, as_factory
 from distcollect.envs.creator import EnvCreator, as_array_env
-from distcollect.envs.masks import set_random_actions
 from distcollect.envs.outcome import outcome_role, root_flags
 from distcollect.envs.tensordict_adapter import TensorDictAdapter
-from distcollect.util.pickling import serialize
+from distcollect.loop.masks import set_random_actions
+from distcollect.shipping.pickling import serialize
 
 
 def check_env(factory: Factory | EnvBase, steps: int = 50) -> None:

@@ -10,7 +10,7 @@ from distcollect.data.arrays import Arrays, Key, Shape, conform
 from distcollect.data.keys import under_next
 from distcollect.data.schema import Role
 from distcollect.envs.outcome import complete_flags, outcome_role
-from distcollect.envs.tape import Tape
+from distcollect.loop.tape import Tape
 
 
 class GroupOutcomes:

@@ -17,7 +17,7 @@ from distcollect.data.arrays import Arrays, Key, Shape, conform, format_key, lea
 from distcollect.data.keys import DONE, FLAGS, REWARD, TERMINATED, TRUNCATED
 from distcollect.data.schema import Role
 from distcollect.data.spec_trees import leaf_specs
-from distcollect.envs.tape import reward_shape
+from distcollect.loop.tape import reward_shape
 
 _ROLES = {REWARD: Role.REWARD, **dict.fromkeys(FLAGS, Role.FLAG)}
 

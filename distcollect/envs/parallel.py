@@ -16,21 +16,21 @@ from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.schema import Role, Schema
 from distcollect.data.specs import Device
-from distcollect.envs.actions import select
 from distcollect.envs.batch import Description, EnvBatch, Factory
-from distcollect.envs.context import Context
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.errors import SpecsChanged
 from distcollect.envs.infos import Info
 from distcollect.envs.processes import EnvProcesses, serve
-from distcollect.envs.tape import Rows, Tape
+from distcollect.loop.actions import select
+from distcollect.loop.errors import SpecsChanged
+from distcollect.loop.tape import Rows, Tape
+from distcollect.process.hardware import share_cpus
+from distcollect.process.shutdown import wind_up
+from distcollect.process.warning_relay import SeenWarnings
+from distcollect.shipping.context import Context
+from distcollect.shipping.pickling import serialize
+from distcollect.shipping.shared_generators import seeding_shared_generators
 from distcollect.util import memory
-from distcollect.util.hardware import share_cpus
-from distcollect.util.pickling import serialize
 from distcollect.util.seeding import seed_globals, spawn_seeds
-from distcollect.util.shared_generators import seeding_shared_generators
-from distcollect.util.shutdown import wind_up
-from distcollect.util.warning_relay import SeenWarnings
 
 #: What comes back through the pipe: each key's role, whether it has been widened, and its value in some rows.
 _Unshared = dict[Key, tuple[Role, bool, np.ndarray]]

@@ -26,15 +26,15 @@ from typing import Any
 
 import cloudpickle
 
-from distcollect.envs.errors import FAILURES, EnvProcessLost, blame_env, env_raised, raised_by_env
-from distcollect.util import forkserver, shutdown, stacks
-from distcollect.util.devices import dump_result
+from distcollect.loop.errors import FAILURES, EnvProcessLost, blame_env, env_raised, raised_by_env
+from distcollect.process import forkserver, shutdown, stacks
+from distcollect.process.devices import dump_result
+from distcollect.process.forks import keep_from_forks
+from distcollect.process.resources import reserve_descriptors, start_thread
+from distcollect.process.warning_relay import SeenWarnings, Warned, WarningRelay
+from distcollect.shipping.pickling import serialize
 from distcollect.util.errors import WorkerError
-from distcollect.util.forks import keep_from_forks
-from distcollect.util.pickling import serialize
-from distcollect.util.resources import reserve_descriptors, start_thread
 from distcollect.util.waiting import next_notice
-from distcollect.util.warning_relay import SeenWarnings, Warned, WarningRelay
 
 log = logging.getLogger("distcollect")
 #: A process's pipe, its lifeline, the socket on which it says where it is, and one more while it is closed.

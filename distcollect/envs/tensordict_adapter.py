@@ -23,6 +23,7 @@ from distcollect.data.arrays import (
     numpy_dtype,
     same_values,
 )
+from distcollect.data.foreign_specs import our_spec
 from distcollect.data.group import Start
 from distcollect.data.keys import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED
 from distcollect.data.running_statistics import RunningStatistics
@@ -30,13 +31,12 @@ from distcollect.data.spec_trees import bare_action_spec, leaf_specs, observatio
 from distcollect.data.specs import CompositeSpec, OneHotDiscreteTensorSpec, TensorSpec
 from distcollect.envs.array_env import ArrayEnv, refusal
 from distcollect.envs.calls import invoke
-from distcollect.envs.errors import ENV_CODE, SpecsChanged
 from distcollect.envs.foreign_normalisers import VecNorms
-from distcollect.envs.foreign_specs import our_spec
 from distcollect.envs.group_outcomes import GroupOutcomes
 from distcollect.envs.infos import Info, plain_infos
 from distcollect.envs.outcome import outcome_role, root_flags, root_reward
-from distcollect.envs.tape import Rows, Tape
+from distcollect.loop.errors import ENV_CODE, SpecsChanged
+from distcollect.loop.tape import Rows, Tape
 
 _HELD_RESET = "_distcollect_held_reset"
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distcollect.process.forkserver import python_command
 from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
-from distcollect.util.forkserver import python_command
 
 _TAIL_BYTES = 8192
 
@@ -119,7 +119,7 @@ class Launcher:
 
 def node_command(run_dir: Path, node: int, incarnation: int) -> list[str]:
     """The program that a node's job runs. In a SLURM job array, each task adds its index to `node`."""
-    return python_command("distcollect.supervise.node:main", str(run_dir), str(node), str(incarnation))
+    return python_command("distcollect.node.program:main", str(run_dir), str(node), str(incarnation))
 
 
 def make_run_dir(log_dir: str | os.PathLike[str], *, name: str | None = None) -> Path:

@@ -19,7 +19,6 @@ from typing import Any, ClassVar, Literal, ParamSpec, TypeVar
 
 import cloudpickle
 
-from distcollect.envs.context import Context
 from distcollect.envs.libs.gym.backend import current_backend, set_gym_backend
 from distcollect.launch import slurm, squeue
 from distcollect.launch.base import Job, State, Status, make_run_dir
@@ -33,11 +32,12 @@ from distcollect.launch.parameters import (
 )
 from distcollect.launch.submitter import Submitter
 from distcollect.launch.watcher import JobWatcher
+from distcollect.process.forkserver import python_command
+from distcollect.process.surroundings import Surroundings
+from distcollect.shipping.context import Context
+from distcollect.shipping.pickling import serialize
 from distcollect.util import checks, private_folder
 from distcollect.util.errors import LaunchError
-from distcollect.util.forkserver import python_command
-from distcollect.util.pickling import serialize
-from distcollect.util.surroundings import Surroundings
 
 log = logging.getLogger("distcollect")
 _CALL, _OUTCOME = "call.pkl", "outcome.pkl"

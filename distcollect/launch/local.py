@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from distcollect.launch.base import Job, Launcher, State, Status
-from distcollect.util import forkserver
-from distcollect.util.surroundings import Surroundings
+from distcollect.process import forkserver
+from distcollect.process.surroundings import Surroundings
 
 
 class LocalLauncher(Launcher):
@@ -41,7 +41,7 @@ class LocalLauncher(Launcher):
             log = self._run_dir / f"node-{node}.log" if self._run_dir else None
             job = Job(id=f"local-{next(self._numbers)}", log=log)
             self._processes[job.id] = forkserver.Process(
-                "distcollect.supervise.node:run",
+                "distcollect.node.program:run",
                 credentials,
                 node,
                 incarnation,

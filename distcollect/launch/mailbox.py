@@ -19,9 +19,9 @@ from typing import Any
 from distcollect.launch import slurm
 from distcollect.launch.base import Job, Launcher, Status
 from distcollect.launch.submitit import SubmititLauncher
+from distcollect.process.surroundings import Surroundings
 from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
-from distcollect.util.surroundings import Surroundings
 
 _PATIENCE = 300  # seconds; sbatch may take two minutes, and a shared file system one more to show a new file
 _REQUEST, _REPLY = ".request", ".reply"

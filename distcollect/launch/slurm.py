@@ -10,8 +10,8 @@ import socket
 import subprocess
 from collections.abc import Mapping
 
+from distcollect.process.surroundings import Surroundings
 from distcollect.util.errors import LaunchError
-from distcollect.util.surroundings import Surroundings
 
 #: The other commands may need the token in this variable, but srun cannot start a step while it is set.
 TOKEN_VARIABLE = "SLURM_JWT"

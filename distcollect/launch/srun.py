@@ -14,10 +14,10 @@ from typing import Any
 
 from distcollect.launch import parameters, slurm
 from distcollect.launch.base import Job, Launcher, State, Status, node_command
+from distcollect.process.forkserver import describe_exit
+from distcollect.process.surroundings import Surroundings
 from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
-from distcollect.util.forkserver import describe_exit
-from distcollect.util.surroundings import Surroundings
 
 # There is no CPU count, which would imply --exact: a step without one gets all of the job's CPUs on its host.
 _STEP_OPTIONS = (

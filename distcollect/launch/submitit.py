@@ -10,7 +10,7 @@ from typing import Any
 from distcollect.launch import slurm, squeue
 from distcollect.launch.base import Job, Launcher, Status, node_command
 from distcollect.launch.submitter import Submitter, cancel
-from distcollect.util.surroundings import Surroundings
+from distcollect.process.surroundings import Surroundings
 
 
 class SubmititLauncher(Launcher):

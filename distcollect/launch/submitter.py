@@ -15,12 +15,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from distcollect.compat.others import submitit_batch_script, submitit_log
 from distcollect.launch import janitor, parameters, slurm
 from distcollect.launch.base import Job, TooManyJobs
-from distcollect.util import compat, private_folder
+from distcollect.process.forks import keep_from_forks
+from distcollect.process.surroundings import Surroundings
+from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
-from distcollect.util.forks import keep_from_forks
-from distcollect.util.surroundings import Surroundings
 
 _SBATCH_TIMEOUT = 120  # seconds
 # Such as QOSMaxSubmitJobPerUserLimit, AssocGrpSubmitJobsLimit and MaxSubmitJobsPerAccount.
@@ -54,7 +55,7 @@ class Submitter:
         """One job, or one array of `count`, for a `python_command`. `avoid` is as in `Launcher.start`."""
         self._cancel_latecomers()
         # A plain command: submitit's own runner would ignore SIGTERM and requeue the job by itself.
-        text = compat.submitit_batch_script(
+        text = submitit_batch_script(
             shlex.join(parameters.with_python(command, self._settings)),
             folder=self._folder,
             array_size=count if count > 1 else None,
@@ -71,7 +72,7 @@ class Submitter:
         with contextlib.suppress(OSError):  # the copy is only a convenience, and the job is in the queue by now
             private_folder.write(self._folder / f"{submission.id}_submission.sh", text.encode())
         ids = [f"{submission.id}_{task}" for task in range(count)] if count > 1 else [submission.id]
-        return [Job(id=id, log=compat.submitit_log(self._folder, id), cluster=submission.cluster) for id in ids]
+        return [Job(id=id, log=submitit_log(self._folder, id), cluster=submission.cluster) for id in ids]
 
     def _exclusion(self, avoid: Collection[str], arguments: list[str]) -> list[str]:
         """The option that keeps a job off as many of the newest of `avoid` as leave it somewhere to run."""

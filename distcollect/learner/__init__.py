@@ -1,1 +1,1 @@
-"""What the learner does: it schedules fragments and makes batches of them."""
+"""A run in the learner: its threads, weights, checkpoints and calls of envs."""

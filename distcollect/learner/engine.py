@@ -11,20 +11,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from distcollect.batches.assembly import BatchBuffer, Schemas
+from distcollect.batches.dispatcher import Dispatcher
+from distcollect.batches.duplicates import Duplicates
+from distcollect.batches.env_shapes import EnvShapes
+from distcollect.batches.episodes import GroupBuffer, GroupedBatch
+from distcollect.batches.group_losses import GroupLosses
+from distcollect.batches.topology import Topology
 from distcollect.data.exclusion import hides_both_copies
 from distcollect.data.fragment import Fragment
-from distcollect.learner.assembly import BatchBuffer, Schemas
-from distcollect.learner.busy_workers import BusyWorkers
-from distcollect.learner.dispatcher import Dispatcher
-from distcollect.learner.duplicates import Duplicates
 from distcollect.learner.env_calls import EnvCall, EnvCalls
-from distcollect.learner.env_shapes import EnvShapes
-from distcollect.learner.episode_batches import GroupBuffer, GroupedBatch
-from distcollect.learner.group_losses import GroupLosses
-from distcollect.learner.journal import Journal
-from distcollect.learner.pool import WorkerPool
-from distcollect.learner.topology import Topology
 from distcollect.policy.supply import BuiltPolicies
+from distcollect.report.busy_workers import BusyWorkers
+from distcollect.report.journal import Journal
+from distcollect.supervise.pool import WorkerPool
 from distcollect.transport.messages import (
     Bundle,
     Busy,

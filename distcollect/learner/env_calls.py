@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from distcollect.batches.topology import Topology
 from distcollect.data import plain
 from distcollect.learner.env_statistics import EnvStatistics
-from distcollect.learner.topology import Topology
+from distcollect.shipping.pickling import serialize
 from distcollect.transport.messages import Call, Reply
 from distcollect.util.errors import WorkerError
-from distcollect.util.pickling import serialize
 
 
 def setting_name(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

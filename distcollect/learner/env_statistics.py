@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from distcollect.batches.topology import Topology
 from distcollect.data.fragment import Fragment
 from distcollect.data.running_statistics import LOAD_STATISTICS
-from distcollect.learner.topology import Topology
 from distcollect.transport.messages import NodeSpec
 
 #: A worker's node and its number there, which keep their factory when a resume has more or fewer workers on each node.

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from distcollect.batches.assembly import MASK, TRAJ_IDS
+from distcollect.compat.modules import ModuleWithFixedDtypes
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import NEXT_DONE, NEXT_REWARD
-from distcollect.learner.assembly import MASK, TRAJ_IDS
-from distcollect.util import checks, compat
+from distcollect.util import checks
 
 #: A lost trajectory never ends, and nothing in a batch tells it from one whose worker is slow. So a `RewardScaler`
 #: remembers as many unfinished ones as this many batches hold, which is one batch for each worker of a large async run.
@@ -21,7 +22,7 @@ _BATCHES_REMEMBERED = 1_000
 _FEWEST_TRAJECTORIES_REMEMBERED = 10_000
 
 
-class RunningNorm(compat.ModuleWithFixedDtypes):
+class RunningNorm(ModuleWithFixedDtypes):
     """A module that subtracts a running mean from its input, and divides by the running standard deviation.
 
     Make it a part of the policy, and call `update` in the learner. The statistics are the buffers `mean`, `variance`

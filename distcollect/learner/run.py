@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from distcollect.batches import assembly
+from distcollect.batches.episodes import EpisodePlanner, GroupBuffer, GroupedBatch, pad_episodes
+from distcollect.batches.info_columns import InfoColumns
+from distcollect.batches.starts import Starts
+from distcollect.batches.tasks import TaskBatch, Tasks
+from distcollect.batches.topology import Topology
 from distcollect.data.arrays import Arrays, Key, Shape
 from distcollect.data.exclusion import is_excluded
 from distcollect.data.keys import NEXT_DONE
-from distcollect.learner import assembly, checkpoint
+from distcollect.learner import checkpoint
 from distcollect.learner.engine import Engine
 from distcollect.learner.env_calls import EnvCall
-from distcollect.learner.episode_batches import EpisodePlanner, GroupBuffer, GroupedBatch, pad_episodes
-from distcollect.learner.episode_log import EpisodeLog
-from distcollect.learner.info_columns import InfoColumns
-from distcollect.learner.starts import Starts
-from distcollect.learner.statistics import Statistics
-from distcollect.learner.tasks import TaskBatch, Tasks
-from distcollect.learner.topology import Topology
 from distcollect.learner.versions import Versions
+from distcollect.report.episode_log import EpisodeLog
+from distcollect.report.statistics import Statistics
 from distcollect.transport.messages import Reply
 from distcollect.util.errors import summary
 from distcollect.util.seeding import seed_of_rank

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcollect.compat.modules import convert_tensors
 from distcollect.data import plain
 from distcollect.data.weights import Snapshot
 from distcollect.policy import networks as nets
@@ -25,9 +26,8 @@ from distcollect.policy.parts import Parts
 from distcollect.policy.saved_state import SavedState
 from distcollect.policy.supply import BuiltPolicy
 from distcollect.policy.tensors import overwrite, without_values
-from distcollect.util import compat
-from distcollect.util.devices import LooseTensors
-from distcollect.util.pickling import serialize
+from distcollect.process.devices import LooseTensors
+from distcollect.shipping.pickling import serialize
 from distcollect.util.seeding import seed_globals
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
@@ -105,7 +105,7 @@ class ActingPolicy:
         holder = nn.ParameterList(each for each in self.networks.values() if isinstance(each, nn.Parameter))
         for module in (*nets.only_modules(self.networks).values(), holder):
             if any(tensor.is_meta for tensor in nets.named_tensors(module).values()):  # `to` refuses them
-                compat.convert_tensors(module, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+                convert_tensors(module, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
             else:
                 module.to(device)
         self._loose.to(device)

@@ -11,8 +11,8 @@ from typing import Any
 from distcollect.data import plain
 from distcollect.policy.entries import Path, entries
 from distcollect.policy.parts import NAMESPACES, is_small
-from distcollect.util.pickling import is_sent_by_name
-from distcollect.util.script import is_users_own
+from distcollect.shipping.pickling import is_sent_by_name
+from distcollect.shipping.script import is_users_own
 
 #: The numbers in an object with one of these may be handles, which mean nothing in another process.
 _RELEASES = ("close", "__del__", "__exit__")

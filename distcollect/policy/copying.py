@@ -12,11 +12,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from distcollect.compat.others import as_new_class
 from distcollect.policy.finder import ModuleFinder
 from distcollect.policy.tensors import copies_of_unusual
-from distcollect.util import compat
-from distcollect.util.module_pickling import script_tensors, share_tensors
-from distcollect.util.pickling import Pickler
+from distcollect.shipping.module_pickling import script_tensors, share_tensors
+from distcollect.shipping.pickling import Pickler
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class _Copier(Pickler):
             if not self._refers_to_weights(obj):
                 return _as_it_is(obj)
             reduced = super().reducer_override(obj)
-            return compat.as_new_class(reduced) if isinstance(obj, type) else reduced
+            return as_new_class(reduced) if isinstance(obj, type) else reduced
         if (reduced := super().reducer_override(obj)) is not NotImplemented:
             return reduced
         if hasattr(type(obj), "__deepcopy__"):

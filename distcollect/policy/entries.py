@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from distcollect.util import compat
+from distcollect.compat.modules import module_entries, registers, uncompiled
 
 #: The name of one entry of an object.
 Step = str | int
@@ -30,9 +30,9 @@ _IMPORT = "import "
 
 def entries(thing: Any) -> dict[Step, Any]:
     """What `thing` holds. For a compiled module or function, that is what the original holds."""
-    thing = compat.uncompiled(thing)
+    thing = uncompiled(thing)
     if isinstance(thing, nn.Module):
-        return dict(compat.module_entries(thing).items())
+        return dict(module_entries(thing).items())
     if isinstance(thing, FunctionType):
         return dict(_variables(thing))
     if isinstance(thing, MethodType):
@@ -55,8 +55,8 @@ def entries(thing: Any) -> dict[Step, Any]:
 def follow(thing: Any, step: Step) -> Any:
     """One entry of `thing`. The step "__class__" leads to its class, and the name of a base from a class to that."""
     if step == "__class__":
-        return type(compat.uncompiled(thing))
-    if is_import(step) and isinstance(compat.uncompiled(thing), FunctionType):
+        return type(uncompiled(thing))
+    if is_import(step) and isinstance(uncompiled(thing), FunctionType):
         return importlib.import_module(str(step).removeprefix(_IMPORT))
     bases = {base.__name__: base for base in thing.__bases__} if isinstance(thing, type) else {}
     return MISSING if thing is MISSING else (bases | entries(thing)).get(step, MISSING)
@@ -64,7 +64,7 @@ def follow(thing: Any, step: Step) -> Any:
 
 def put(thing: Any, step: Step, value: Any) -> None:
     """Set an entry of anything but a tuple. `MISSING` removes it."""
-    thing = compat.uncompiled(thing)
+    thing = uncompiled(thing)
     if value is MISSING and step not in entries(thing):
         return
     if isinstance(thing, FunctionType):
@@ -81,7 +81,7 @@ def put(thing: Any, step: Step, value: Any) -> None:
             _put_item(thing, keys.get(step, step), value)
         if step in _attributes(thing):  # a dict whose items are attributes too
             _put_item(vars(thing), step, value)
-    elif isinstance(thing, type) or (isinstance(thing, nn.Module) and compat.registers(thing, str(step))):
+    elif isinstance(thing, type) or (isinstance(thing, nn.Module) and registers(thing, str(step))):
         delattr(thing, str(step)) if value is MISSING else setattr(thing, str(step), value)
     elif step in _slots(type(thing)):
         object.__delattr__(thing, step) if value is MISSING else object.__setattr__(thing, step, value)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from distcollect.util.devices import is_gpu_tensor
-from distcollect.util.pickling import Pickler
+from distcollect.process.devices import is_gpu_tensor
+from distcollect.shipping.pickling import Pickler
 
 
 class ModuleFinder(Pickler):

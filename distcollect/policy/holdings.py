@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from distcollect.compat.modules import uncompiled
 from distcollect.data import plain
 from distcollect.policy import networks as nets
 from distcollect.policy.configs import Instance, config_values
@@ -26,8 +27,7 @@ from distcollect.policy.finder import Format2Finder, ModuleFinder
 from distcollect.policy.hooks import acting_hooks
 from distcollect.policy.networks import Network, Networks
 from distcollect.policy.parts import NAMESPACES, Part, Parts, has_items, is_standard
-from distcollect.util import compat
-from distcollect.util.generators import Generator
+from distcollect.shipping.generators import Generator
 
 _ADVICE = (
     "and a push carries only weights and plain values: give the policy all its parts first, and choose among them by a "
@@ -185,7 +185,7 @@ class Holdings:
             for step, child in part.children.items():
                 if child.path == (*part.path, step):
                     value = held[step] if step in held else follow(thing, step)
-                    if type(compat.uncompiled(value)) is type(compat.uncompiled(child.thing)):
+                    if type(uncompiled(value)) is type(uncompiled(child.thing)):
                         things[child] = value
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
@@ -254,7 +254,7 @@ def _changed(path: Path) -> ValueError:
 
 def _kind(value: Any, depth: int = 0) -> Hashable:
     """What tells the code that `value` runs. It is None for plain values, loggers, files and such."""
-    value = compat.uncompiled(value)
+    value = uncompiled(value)
     if isinstance(value, dict | list | tuple | collections.deque):
         items: Collection[Any] = () if depth > 2 else items_of(value).values() if isinstance(value, dict) else value
         kinds = tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None)

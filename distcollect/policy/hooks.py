@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from distcollect.compat.modules import forward_hooks
 from distcollect.policy.bytecode import returns_something
 from distcollect.policy.networks import Networks, modules_of
-from distcollect.util import compat
 
 
 def hooks_of(networks: Networks) -> Iterator[tuple[str, Any]]:
     """Each hook, after the words that name it."""
     for name, module in modules_of(networks).items():
-        for hook in compat.forward_hooks(module):
+        for hook in forward_hooks(module):
             own_name = getattr(hook, "__qualname__", type(hook).__qualname__)
             yield f"the forward hook {own_name} of {repr(name) if name else 'the policy'}", hook
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcollect.compat.modules import has_compiled_parts
 from distcollect.data.arrays import Arrays
 from distcollect.data.keys import IS_INIT
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, asks_for
@@ -20,7 +21,6 @@ from distcollect.policy.parts import Parts
 from distcollect.policy.plain_actor import PlainActor, is_plain
 from distcollect.policy.saved_state import SavedState
 from distcollect.policy.tensordict_actor import TensorDictActor
-from distcollect.util import compat
 
 #: How many of the first calls are watched for networks that were not found. A policy may skip its network on some.
 _WATCHED_CALLS = 64
@@ -43,7 +43,7 @@ class LocalActor(Actor):
         kind = PlainActor if is_plain(policy) else TensorDictActor
         self._chosen: Actor = kind(policy, keys=keys, device=device, save_state=self._save_for_a_retry)
         # A hook on every module would make the compiler start again.
-        can_watch = pushed is not None and not any(compat.has_compiled_parts(part.thing) for part in Parts(policy).all)
+        can_watch = pushed is not None and not any(has_compiled_parts(part.thing) for part in Parts(policy).all)
         self._calls, self._watched_calls = 0, _WATCHED_CALLS if can_watch else 0
         self._known = {id(tensor) for tensor in tensors_of(pushed or {}).values()}
 

@@ -20,6 +20,7 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 
+from distcollect.compat.modules import FORWARD_HOOKS, uncompiled
 from distcollect.data import plain
 from distcollect.policy import bytecode
 from distcollect.policy.entries import (
@@ -32,9 +33,8 @@ from distcollect.policy.entries import (
     local_imports,
     nested_code,
 )
-from distcollect.util import compat
-from distcollect.util.pickling import is_sent_by_name, uses_global_module
-from distcollect.util.script import is_users_own
+from distcollect.shipping.pickling import is_sent_by_name, uses_global_module
+from distcollect.shipping.script import is_users_own
 
 #: What runs although no code names it.
 _IMPLICIT = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__next__", "__len__", "__contains__"}
@@ -147,7 +147,7 @@ class Parts:
 
     def _needs_naming(self, part: Part, step: Step, value: Any) -> bool:
         """Whether the entry is one that code can only reach by a name, and none that was found so far does."""
-        if step in self._names or isinstance(value, nn.Module | nn.Parameter) or step in compat.FORWARD_HOOKS:
+        if step in self._names or isinstance(value, nn.Module | nn.Parameter) or step in FORWARD_HOOKS:
             return False
         if is_import(step):
             return False
@@ -198,7 +198,7 @@ class Parts:
             return None
         self._by_id[id(thing)] = part
         self.all.append(part)
-        original = compat.uncompiled(thing)
+        original = uncompiled(thing)
         if isinstance(original, FunctionType):
             self._read(original, is_own=is_users_own(original), is_method=is_method)
         elif isinstance(original, type):
@@ -255,7 +255,7 @@ class Parts:
 
 def _known_as(part: Part) -> set[Step | None]:
     """The names by which code may refer to this object, or to this class and its objects. None is for an item."""
-    cls = part.thing if isinstance(part.thing, type) else type(compat.uncompiled(part.thing))
+    cls = part.thing if isinstance(part.thing, type) else type(uncompiled(part.thing))
     names: set[Step | None] = {bytecode.ANYTHING, *(base.__name__ for base in cls.__mro__)}
     for owner, step in part.holders:
         is_base = isinstance(owner.thing, type) and any(base is part.thing for base in owner.thing.__bases__)
@@ -275,7 +275,7 @@ def _is_among(names: frozenset[str], part: Part, step: Step) -> bool:
 
 def _entries(thing: Any) -> dict[Step, Any]:
     """With what the user's function imports, and less the global variables of a library's and the state of an env."""
-    found, function = entries(thing), compat.uncompiled(thing)
+    found, function = entries(thing), uncompiled(thing)
     if _is_others(thing):
         return {
             step: value
@@ -302,7 +302,7 @@ def _is_statistics(value: Any) -> bool:
 
 def _has_own_variables(function: Part) -> bool:
     """False for a library's function, such as a decorator's wrapper, whose variables all its callers share."""
-    return is_users_own(compat.uncompiled(function.thing)) or not function.is_imported
+    return is_users_own(uncompiled(function.thing)) or not function.is_imported
 
 
 def _is_entered(thing: Any) -> bool:

@@ -13,10 +13,10 @@ from tensordict.nn import InteractionType, TensorDictModule
 from tensordict.nn.probabilistic import interaction_type
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
+from distcollect.compat.modules import uncompiled
 from distcollect.data.arrays import Arrays, Key, Shape, flatten, nest, to_rows, to_tensor
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
 from distcollect.policy.saved_state import SavedState
-from distcollect.util import compat
 
 _ACTION_LOG_PROB: Key = ("action_log_prob",)
 #: What torch's layers, and the checks that people write, raise for an input that lacks a batch dimension.
@@ -25,7 +25,7 @@ _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
 
 def is_plain(policy: Any) -> bool:
     """Whether `policy` takes the observation tensor, rather than a TensorDict."""
-    policy = compat.uncompiled(policy)
+    policy = uncompiled(policy)
     if hasattr(policy, "in_keys"):
         return False
     if isinstance(policy, torch.jit.ScriptModule | torch.jit.ScriptFunction):

@@ -19,7 +19,7 @@ from distcollect.data import plain
 from distcollect.policy.entries import MISSING, Step, entries, items_of, put
 from distcollect.policy.parts import RESOURCES, Part, Parts
 from distcollect.policy.tensors import overwrite
-from distcollect.util.generators import Generator
+from distcollect.shipping.generators import Generator
 
 #: A policy may keep these once it has made them: a generator is seeded for each group, and a file stays open.
 _KEPT = (Generator, np.random.Generator, *RESOURCES)

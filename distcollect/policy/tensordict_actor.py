@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from distcollect.compat.modules import has_compiled_parts
+from distcollect.compat.tensordicts import call_with_lazy_entries, only_calls_its_module
 from distcollect.data.arrays import (
     Arrays,
     Key,
@@ -33,7 +35,6 @@ from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, asks_for
 from distcollect.policy.parts import Parts
 from distcollect.policy.plain_actor import DirectActor
 from distcollect.policy.saved_state import SavedState
-from distcollect.util import compat
 
 (_IS_INIT,) = IS_INIT
 
@@ -57,7 +58,7 @@ class TensorDictActor(Actor):
         self._given: set[str] = set()
         self._waiting: set[str] = {_IS_INIT}
         #: The compiler would trace the lookups, so a compiled policy gets everything from the start.
-        self._is_compiled = compat.has_compiled_parts(policy)
+        self._is_compiled = has_compiled_parts(policy)
         self._calls = 0
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
@@ -90,7 +91,7 @@ class TensorDictActor(Actor):
     def shortcut(self, inputs: Arrays, outputs: Arrays) -> Actor | None:
         """A quicker actor, if the first call shows that the policy only passes tensors through a network."""
         policy: Any = self._policy
-        if self._device.type != "cpu" or len(self._size) > 1 or not compat.only_calls_its_module(policy):
+        if self._device.type != "cpu" or len(self._size) > 1 or not only_calls_its_module(policy):
             return None
         in_keys, out_keys = (list(map(as_key, keys)) for keys in (policy.in_keys, policy.out_keys_source))
         takes_tensors = all(key in inputs and inputs[key].dtype.kind != "O" for key in in_keys)
@@ -124,7 +125,7 @@ class TensorDictActor(Actor):
         if not self._waiting:
             result = self._policy(td)
         elif self._calls > 2:  # `is_init` is new on the first call, and the policy's own entries on the second
-            result = compat.call_with_lazy_entries(self._policy, td, self._waiting, self._make, asked)
+            result = call_with_lazy_entries(self._policy, td, self._waiting, self._make, asked)
         else:
             result = self._try_new_inputs(td, asked)
         if self._calls == 1 and self._gives_is_init:
@@ -136,7 +137,7 @@ class TensorDictActor(Actor):
         """Call the policy. If it takes every entry for an observation, and so fails on the new ones, withhold them."""
         spare, waiting, before = td.clone(), set(self._waiting), self._save_state()
         try:
-            return compat.call_with_lazy_entries(self._policy, td, self._waiting, self._make, asked)
+            return call_with_lazy_entries(self._policy, td, self._waiting, self._make, asked)
         except Exception as error:
             unasked = (waiting & self._given) - asked
             if not unasked:
@@ -145,7 +146,7 @@ class TensorDictActor(Actor):
             self._given -= waiting
             self._waiting = waiting - unasked
             try:
-                result = compat.call_with_lazy_entries(self._policy, spare, self._waiting, self._make, asked)
+                result = call_with_lazy_entries(self._policy, spare, self._waiting, self._make, asked)
             except Exception:
                 raise error from error.__cause__
             message = f"the policy raised {error!r} with {sorted(unasked)} among its inputs, so it will not get them"

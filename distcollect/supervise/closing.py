@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from distcollect.process import shutdown
+from distcollect.process.resources import start_thread
 from distcollect.supervise.peer import Peer
 from distcollect.supervise.vocabulary import Cancel, LaunchId, Submit
 from distcollect.transport.messages import Closed, Closing, Notice
-from distcollect.util import shutdown
 from distcollect.util.errors import LaunchError
-from distcollect.util.resources import start_thread
 
 
 @dataclass(kw_only=True)

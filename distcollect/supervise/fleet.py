@@ -18,6 +18,8 @@ from distcollect.launch import slurm
 from distcollect.launch.base import Job, Launcher, State, TooManyJobs
 from distcollect.launch.first_jobs import start_first_jobs
 from distcollect.launch.watcher import JobWatcher
+from distcollect.process.hardware import PYTHON_VERSION
+from distcollect.process.resources import reserve_descriptors, start_thread
 from distcollect.supervise import report
 from distcollect.supervise import vocabulary as v
 from distcollect.supervise.call_limits import CallLimits
@@ -46,9 +48,7 @@ from distcollect.transport.messages import (
 )
 from distcollect.transport.stream import Stream
 from distcollect.util.errors import LaunchError, summary
-from distcollect.util.hardware import PYTHON_VERSION
 from distcollect.util.locks import released
-from distcollect.util.resources import reserve_descriptors, start_thread
 
 _TICK_SECONDS = 0.2
 #: How often to ask for the time limits of running jobs, which an administrator may change.

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from distcollect.process.resources import start_thread
 from distcollect.util import private_folder
-from distcollect.util.resources import start_thread
 from distcollect.util.text import printable
 
 _INTERVAL_SECONDS = 1.0

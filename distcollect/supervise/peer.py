@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from distcollect.process.resources import start_thread
 from distcollect.transport.channel import STALLED, Channel
 from distcollect.transport.control import Control, TooLarge
 from distcollect.transport.links.base import LinkSettings
@@ -35,7 +36,6 @@ from distcollect.transport.messages import (
 )
 from distcollect.transport.weights import WeightsSender
 from distcollect.util.errors import LaunchError
-from distcollect.util.resources import start_thread
 
 _CLOSED = "its connection closed"
 

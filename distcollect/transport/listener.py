@@ -28,13 +28,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from distcollect.process.forks import keep_from_forks
+from distcollect.process.resources import start_thread
 from distcollect.transport import messages
 from distcollect.transport.seal import Keys
 from distcollect.transport.stream import SealedStream, Stream
 from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError
-from distcollect.util.forks import keep_from_forks
-from distcollect.util.resources import start_thread
 
 log = logging.getLogger("distcollect")
 _SIZE = 32

@@ -17,11 +17,11 @@ import torch
 
 from distcollect.data.fragment import NO_DATA, Fragment, Layout
 from distcollect.data.group import Group
-from distcollect.data.options import RolloutOptions
 from distcollect.data.weights import Form, Snapshot
+from distcollect.loop.options import RolloutOptions
 from distcollect.policy.supply import BuiltPolicy
+from distcollect.process.warning_relay import Warned
 from distcollect.util.errors import CollectorError, Stage
-from distcollect.util.warning_relay import Warned
 
 #: Raise this with any change to this file or to a fragment's layout.
 PROTOCOL = 6

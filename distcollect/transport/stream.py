@@ -7,8 +7,8 @@ import select
 import socket
 import struct
 
+from distcollect.process.forks import keep_from_forks
 from distcollect.transport.seal import RECORD_BYTES, TAG_BYTES, Keys
-from distcollect.util.forks import keep_from_forks
 from distcollect.util.memory import Recycler
 
 _LENGTH = struct.Struct("!I")

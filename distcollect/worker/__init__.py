@@ -1,1 +1,1 @@
-"""What a worker does: it steps envs with the policy and records the steps."""
+"""One worker: it builds an env and a policy, and packs what the loop collects."""

@@ -14,27 +14,28 @@ from tensordict.nn import InteractionType
 from distcollect.data.exclusion import Exclusion
 from distcollect.data.fragment import WARM_UP, Fragment, pack
 from distcollect.data.group import Group
-from distcollect.data.options import RolloutOptions
 from distcollect.data.recording import Recording
 from distcollect.data.running_statistics import LOAD_STATISTICS
 from distcollect.data.schema import Schema
 from distcollect.data.weights import Snapshot
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.errors import FAILURES, SpecsChanged, env_raised, raised_by_env
+from distcollect.loop.errors import FAILURES, SpecsChanged, env_raised, raised_by_env
+from distcollect.loop.groups import GroupRollout
+from distcollect.loop.options import RolloutOptions
+from distcollect.loop.recorder import Recorder, choose_actor
+from distcollect.loop.stepper import Rollout
+from distcollect.loop.uneven import UnevenRollout
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
 from distcollect.policy.hooks import hook_that_raised
 from distcollect.policy.supply import BuiltPolicy
-from distcollect.util.devices import dump_result
+from distcollect.process.devices import dump_result
+from distcollect.process.hardware import require_device
+from distcollect.shipping.generators import OwnGenerators
+from distcollect.shipping.stored_pickles import load_stored
 from distcollect.util.errors import headline
-from distcollect.util.generators import OwnGenerators
-from distcollect.util.hardware import require_device
 from distcollect.util.seeding import PrivateGenerators, seed_globals, spawn_seeds
 from distcollect.worker.env_statistics import WrapperStatistics
-from distcollect.worker.groups import GroupRollout
-from distcollect.worker.loop import Rollout
 from distcollect.worker.nans import describe_nan
-from distcollect.worker.recorder import Recorder, choose_actor
-from distcollect.worker.uneven import UnevenRollout
 
 #: Keeps the seeds of factories apart from those that the learner sends with a worker's first credit.
 _BUILD_STREAM = 0
@@ -211,7 +212,7 @@ class Worker:
 
     def call(self, pickled: bytes) -> bytes:
         """Call a method of each env, given as a pickled `(name, args, kwargs)`, and pickle the list of results."""
-        name, args, kwargs = pickle.loads(pickled)
+        name, args, kwargs = load_stored(pickled)
         if name == LOAD_STATISTICS:
             self._statistics.load(*args)
             return dump_result([])

@@ -12,8 +12,8 @@ from rich.console import Console
 
 from distcollect import cli
 from distcollect.cli import status_plot, status_reader, status_table
-from distcollect.learner.journal import Entry
-from distcollect.learner.status import Recent, Sample, Status, write
+from distcollect.report.journal import Entry
+from distcollect.report.status import Recent, Sample, Status, write
 from distcollect.util import private_folder
 from tests.fakes import Count
 from tests.helpers import collector

@@ -12,7 +12,7 @@ import pytest
 import distcollect as dc
 from tests.cluster.scenarios import run
 from tests.helpers import alive, collector, until, values
-from tests.supervise.test_endings import Solves, videos
+from tests.node.test_endings import Solves, videos
 
 pytestmark = pytest.mark.full
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from distcollect.launch import mailbox
 from distcollect.launch.base import Job, State
-from distcollect.util.surroundings import Surroundings
+from distcollect.process.surroundings import Surroundings
 from tests.helpers import until
 from tests.launch.fake_slurm import queue_line
 

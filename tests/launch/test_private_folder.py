@@ -16,7 +16,7 @@ from distcollect.launch import delayed, mailbox
 from distcollect.launch.base import make_run_dir
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.submitit import SubmititLauncher
-from distcollect.supervise import node
+from distcollect.node import program as node
 from distcollect.util import private_folder
 from tests.fakes import Count
 from tests.helpers import collector, until, values
@@ -117,7 +117,7 @@ def test_sbatch_reads_our_script_though_the_folder_is_swapped_as_it_starts(fake_
     fake_slurm.runs("sbatch", f'{swap}; /bin/cp "$last" submitted; echo 1')
     with contextlib.closing(SubmititLauncher(folder, node_parameters(1))) as launcher:
         launcher.start(None, [0], 0)
-    assert "distcollect.supervise.node:main" in Path("submitted").read_text()
+    assert "distcollect.node.program:main" in Path("submitted").read_text()
 
 
 def test_a_projects_group_writable_folder_works_under_any_umask(request):

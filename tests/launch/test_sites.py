@@ -16,9 +16,9 @@ from distcollect.launch.first_jobs import start_first_jobs
 from distcollect.launch.local import LocalLauncher
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.submitit import SubmititLauncher
+from distcollect.process.forkserver import python_command
+from distcollect.process.hardware import PYTHON_VERSION
 from distcollect.util.errors import summary
-from distcollect.util.forkserver import python_command
-from distcollect.util.hardware import PYTHON_VERSION
 from tests.fakes import Count
 from tests.helpers import collector, python, until, values, workers_alive
 

@@ -6,7 +6,7 @@ import pytest
 from distcollect import LaunchError
 from distcollect.launch import slurm
 from distcollect.launch.base import Job
-from distcollect.util.forkserver import python_command
+from distcollect.process.forkserver import python_command
 
 
 def test_every_form_of_a_time():

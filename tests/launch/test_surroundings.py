@@ -10,7 +10,7 @@ from distcollect.launch.mailbox import MailboxLauncher, MailboxServer
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.srun import SrunLauncher
 from distcollect.launch.submitit import SubmititLauncher
-from distcollect.util.surroundings import Surroundings
+from distcollect.process.surroundings import Surroundings
 from tests.helpers import until
 
 

@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModule
 
 import distcollect as dc
 from tests.helpers import ROOT, collect, collector, rows
-from tests.worker.third_party import Walk
+from tests.policy.third_party import Walk
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
 STEPS = 12

@@ -14,7 +14,7 @@ from torch import nn
 
 import distcollect as dc
 from tests.helpers import collect
-from tests.worker.third_party import Walk
+from tests.policy.third_party import Walk
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
 STEPS = 8

@@ -6,12 +6,12 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
+from distcollect.batches.dispatcher import Dispatcher
+from distcollect.batches.episodes import EpisodePlanner
+from distcollect.batches.group_losses import GroupLosses
+from distcollect.batches.tasks import Tasks
+from distcollect.batches.topology import Topology
 from distcollect.launch.base import Job, State, Status
-from distcollect.learner.dispatcher import Dispatcher
-from distcollect.learner.episode_batches import EpisodePlanner
-from distcollect.learner.group_losses import GroupLosses
-from distcollect.learner.tasks import Tasks
-from distcollect.learner.topology import Topology
 from distcollect.supervise import vocabulary as v
 from distcollect.supervise.supervisor import Supervisor
 from distcollect.transport.messages import Hello, Joined, Lost, Notice, Retiring

@@ -11,8 +11,8 @@ import pytest
 from gymnasium import spaces
 
 import distcollect as dc
-from distcollect.supervise import node
-from distcollect.util import forkserver, job_memory
+from distcollect.node import program as node
+from distcollect.process import forkserver, job_memory
 from tests.fakes import Anything, Count
 from tests.helpers import collect, episode_collector, values
 

@@ -5,9 +5,9 @@ import random
 import pytest
 
 import distcollect as dc
+from distcollect.batches.dispatcher import Dispatcher
+from distcollect.batches.scheduler import Scheduler
 from distcollect.launch.base import State
-from distcollect.learner.dispatcher import Dispatcher
-from distcollect.learner.scheduler import Scheduler
 from tests.supervise.simulation import Setting, Simulation
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch.distributed import rpc
 
-from distcollect.supervise import node
+from distcollect.node import program as node
 from distcollect.transport.links import descriptors
 from distcollect.transport.links import rpc as rpc_link
 

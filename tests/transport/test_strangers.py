@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 import distcollect as dc
+from distcollect.process import forkserver
 from distcollect.transport import listener, messages
 from distcollect.transport.control import Control, TooLarge
 from distcollect.transport.stream import Stream
-from distcollect.util import forkserver, memory
+from distcollect.util import memory
 from tests.fakes import Const, Count, Stamped
 from tests.helpers import collector, until, values
 from tests.oracle import Ledger

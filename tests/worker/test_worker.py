@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import distcollect as dc
+from distcollect.batches.assembly import Schemas
 from distcollect.data.keys import NEXT_TERMINATED, NEXT_TRUNCATED
-from distcollect.data.options import RolloutOptions
 from distcollect.data.schema import Field, Role
 from distcollect.envs.array_env import ArrayEnv
-from distcollect.envs.errors import EnvRaised
-from distcollect.learner.assembly import Schemas
+from distcollect.loop.errors import EnvRaised
+from distcollect.loop.options import RolloutOptions
 from distcollect.policy.acting import ActingPolicy
 from distcollect.policy.holdings import Holdings
 from distcollect.worker.worker import Worker

@@ -11,16 +11,16 @@ import numpy as np
 from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.spec_trees import batched
-from distcollect.envs.actions import select
 from distcollect.envs.array_env import refusal
-from distcollect.envs.errors import ENV_CODE
 from distcollect.envs.infos import Info, plain_infos
 from distcollect.envs.libs.base import LibraryEnv, import_extra
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder, row_info
-from distcollect.envs.tape import Tape
+from distcollect.loop.actions import select
+from distcollect.loop.errors import ENV_CODE
+from distcollect.loop.tape import Tape
+from distcollect.process.hardware import cpu_budget
 from distcollect.util import checks
-from distcollect.util.hardware import cpu_budget
 from distcollect.util.seeding import spawn_seeds
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from distcollect.compat.distributed import gloo_options
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
 from distcollect.transport.links.gloo_pair import GlooPair
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.seal import BrokenSeal
-from distcollect.util import compat
 
 _DATA, _END, _RECEIPT, _UNUSED = range(4)
 _NOTHING = torch.empty(0)
@@ -33,7 +33,7 @@ class GlooLink(Link):
 
     @classmethod
     def prepare(cls, options: dict[str, Any]) -> tuple[dict[str, Any], Callable[[], None]]:
-        compat.gloo_options(devices=[], timeout=FOREVER)  # so that a torch which lacks them is refused before any job
+        gloo_options(devices=[], timeout=FOREVER)  # so that a torch which lacks them is refused before any job
         return super().prepare(options)
 
     def __init__(self, control: Control, settings: LinkSettings) -> None:

@@ -16,12 +16,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from distcollect.compat.distributed import gloo_device, gloo_group
+from distcollect.compat.versions import private_api
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.deafness import call_deaf
 from distcollect.transport.links.relay import Relay
 from distcollect.transport.seal import RECORD_BYTES
 from distcollect.transport.stream import SealedStream, Stream, read_exactly
-from distcollect.util import compat
 
 _LOWER, _HIGHER = "127.0.0.1", "127.0.0.2"
 _GREETING_BYTES = 8  # a counter, with which gloo begins a call
@@ -42,7 +43,7 @@ class _Mirror(dist.Store):
     def set(self, key: str, value: Any) -> None:
         self._entries[key] = value = bytes(value)
         own = descriptors.pack((_HIGHER, 0))
-        with compat.private_api("torch", "the gloo link", ValueError):
+        with private_api("torch", "the gloo link", ValueError):
             [port] = re.findall(re.escape(own[:2]) + b"(..)" + re.escape(own[4:]), value, re.DOTALL)
             address = _HIGHER, int.from_bytes(port, "big")
             self.epoll = descriptors.close_listener(address)
@@ -66,8 +67,8 @@ class GlooPair:
         with socket.create_server((_LOWER, 0)) as door:
             door.settimeout(_PATIENCE.total_seconds())
             self._store = _Mirror(door.getsockname())  # the group holds only its C++ half
-            device = call_deaf(lambda: compat.gloo_device(_HIGHER))
-            self.group = compat.gloo_group(self._store, rank=rank, device=device, timeout=_PATIENCE)
+            device = call_deaf(lambda: gloo_device(_HIGHER))
+            self.group = gloo_group(self._store, rank=rank, device=device, timeout=_PATIENCE)
             with contextlib.ExitStack() as stack:
                 local = stack.enter_context(descriptors.accept_own(door))
                 read_exactly(local, _GREETING_BYTES)

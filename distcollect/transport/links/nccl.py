@@ -22,15 +22,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from distcollect.compat.distributed import nccl_group, nccl_options
+from distcollect.process.resources import start_thread
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
 from distcollect.transport.links.data_seal import DataSeal, sealed_size
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.links.store import ControlStore
 from distcollect.transport.stream import Stream
-from distcollect.util import compat
 from distcollect.util.errors import LaunchError
-from distcollect.util.resources import start_thread
 
 #: On the stream, from the learner: whether the data goes down to the node, and its size. The node answers `_READY`.
 _ORDER, _READY = struct.Struct("!?Q"), b"+"
@@ -110,7 +110,7 @@ class _NcclLink(Link):
         # while the store can still read the control connection.
         with self._turn():
             with _for_this_group_only(_SURVIVE_A_PEER):
-                self._group = compat.nccl_group(self._store, rank=1 - self._peer, timeout=FOREVER)
+                self._group = nccl_group(self._store, rank=1 - self._peer, timeout=FOREVER)
             for sender in (0, 1):
                 if sender == self._peer:
                     self._seal.open(self._receive(len(_PROOF)), len(_PROOF))
@@ -181,7 +181,7 @@ class LearnerNcclLink(_NcclLink):
                 "backend='nccl' would call NCCL while this process's own NCCL group does, which can deadlock: "
                 "use backend='gloo'"
             )
-        compat.nccl_options(timeout=FOREVER)
+        nccl_options(timeout=FOREVER)
         # Each thread has its own current device, and the learner's end of a link is set up in another thread.
         return options | {"device": torch.cuda.current_device()}, lambda: None
 

@@ -7,10 +7,10 @@ import socket
 import threading
 from collections.abc import Callable
 
+from distcollect.process.forks import keep_from_forks
+from distcollect.process.resources import start_thread
 from distcollect.transport.seal import BrokenSeal
 from distcollect.transport.stream import Stream, receive_some
-from distcollect.util.forks import keep_from_forks
-from distcollect.util.resources import start_thread
 
 
 class Relay:

@@ -25,6 +25,8 @@ import numpy as np
 import torch
 import torch.distributed.rpc as rpc
 
+from distcollect.compat.distributed import RpcAgent, rpc_is_in_use
+from distcollect.compat.versions import private_api
 from distcollect.transport.control import Control
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.base import Link, LinkSettings
@@ -35,7 +37,6 @@ from distcollect.transport.links.streams import hear_rendezvous
 from distcollect.transport.messages import Rendezvous
 from distcollect.transport.seal import BrokenSeal
 from distcollect.transport.stream import Stream, read_exactly
-from distcollect.util import compat
 
 _NO_TIMEOUT = 0  # silence is judged on the control connection
 _MAX_ID = 2**15 - 1
@@ -45,9 +46,7 @@ _CONNECTIONS = 3
 _LENGTH = struct.Struct("=Q")  # what each of TensorPipe's messages begins with
 
 
-def _start_agent(
-    name: str, options: dict[str, Any], *, connections: int
-) -> tuple[compat.RpcAgent, list[socket.socket]]:
+def _start_agent(name: str, options: dict[str, Any], *, connections: int) -> tuple[RpcAgent, list[socket.socket]]:
     """An agent that nobody can call, and the only connections to it."""
     made: list[socket.socket] = []
 
@@ -64,7 +63,7 @@ def _start_agent(
         # Until its port is closed, an agent answers a greeting, and a false length in one ends the process. So a caller
         # who gets in costs a node a restart. The learner's agent only makes calls, and need never hear one.
         start = (lambda call: call()) if connections else call_deaf
-        return compat.RpcAgent(name, options, start=start, before_reading=close_port), made
+        return RpcAgent(name, options, start=start, before_reading=close_port), made
 
 
 def _pass_on_greeting(*, local: socket.socket, stream: Stream, named: str, instead: str) -> None:
@@ -75,7 +74,7 @@ def _pass_on_greeting(*, local: socket.socket, stream: Stream, named: str, inste
         stream.write(length + read_exactly(local, *_LENGTH.unpack(length)))
     answer = bytes(stream.read(*_LENGTH.unpack(stream.read(_LENGTH.size))))
     old, new = (bytes([len(text)]) + text.encode() for text in (named, instead))
-    with compat.private_api("torch", "RPCDataCollector", ValueError):
+    with private_api("torch", "RPCDataCollector", ValueError):
         before, after = answer.split(old)
     local.sendall(_LENGTH.pack(len(answer := before + new + after)) + answer)
 
@@ -97,7 +96,7 @@ class Hub:
     current: Hub | None = None
 
     def __init__(self, options: dict[str, Any]) -> None:
-        if compat.rpc_is_in_use():
+        if rpc_is_in_use():
             raise RuntimeError(
                 "this process already uses torch.distributed.rpc, which allows one agent: "
                 "shut the other RPCDataCollector down first, or use DistributedDataCollector"

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 import distcollect as dc
-from distcollect.envs.errors import raised_by_env
+from distcollect.loop.errors import raised_by_env
 from tests.envs.libs.agents import Lives, Race
 from tests.helpers import assert_equal, collect, collector, values
 

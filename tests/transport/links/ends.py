@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import torch
 
+from distcollect.process import forkserver
 from distcollect.transport.channel import Channel
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import LinkSettings
@@ -17,7 +18,6 @@ from distcollect.transport.links.streams import AwaitedStreams, CallingStreams
 from distcollect.transport.links.table import prepare_link
 from distcollect.transport.listener import Credentials, Listener, connect
 from distcollect.transport.messages import Heartbeat, LinkSpec, Rendezvous, WeightsPart
-from distcollect.util import forkserver
 from tests.transport.links import nccl_stand_in
 
 PATIENCE = 60  # seconds, after which a call is taken to hang

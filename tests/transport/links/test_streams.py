@@ -60,7 +60,7 @@ def data_addresses(value, before=None, kind="gloo"):
 
 
 def check_in_a_network_of_our_own():
-    from distcollect.util import forkserver
+    from distcollect.process import forkserver
 
     with contextlib.closing(forkserver.Lease()):
         for value, address in [("", CONTROL), ("lo", CONTROL), ("fast", FAST), ("ib9, bare,other,fast,", OTHER)]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from distcollect.data.arrays import Key
-from distcollect.envs.errors import blame_env
-from distcollect.envs.tape import Tape
+from distcollect.loop.errors import blame_env
+from distcollect.loop.tape import Tape
 
 #: The wrappers that `gymnasium.make` adds, which change no step.
 _HARMLESS = {"gymnasium.wrappers.common.OrderEnforcing", "gymnasium.wrappers.common.PassiveEnvChecker"}

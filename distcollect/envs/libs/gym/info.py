@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from distcollect.data.arrays import Key, format_key
-from distcollect.envs.tape import Tape
+from distcollect.loop.tape import Tape
 
 #: Entries of `info`, or a mapping from names in the batch to entries. A tuple is the path to a nested entry.
 InfoKeys = str | Iterable[str | Key] | Mapping[Any, str | Key]

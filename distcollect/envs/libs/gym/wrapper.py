@@ -17,7 +17,6 @@ from distcollect.data.spec_trees import batched
 from distcollect.data.specs import BoundedTensorSpec, Device
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.calls import invoke
-from distcollect.envs.errors import ENV_CODE, SpecsChanged, blame_env
 from distcollect.envs.infos import Info, plain_info
 from distcollect.envs.libs.gym import backend as gym_backend
 from distcollect.envs.libs.gym import spaces
@@ -27,7 +26,8 @@ from distcollect.envs.libs.gym.layers import check_wrappers, holder_of
 from distcollect.envs.libs.gym.normalisers import Normalisers
 from distcollect.envs.libs.gym.seed_methods import call_seed_methods
 from distcollect.envs.libs.gym.vector import VectorDriver
-from distcollect.envs.tape import Tape, reward_shape
+from distcollect.loop.errors import ENV_CODE, SpecsChanged, blame_env
+from distcollect.loop.tape import Tape, reward_shape
 from distcollect.util import checks
 
 _PIXELS = ("pixels",)

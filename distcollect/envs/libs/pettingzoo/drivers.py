@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distcollect.envs.errors import ENV_CODE
+from distcollect.loop.errors import ENV_CODE
 
 Agent = Hashable
 

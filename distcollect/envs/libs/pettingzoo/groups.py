@@ -24,7 +24,7 @@ from distcollect.data.specs import (
 from distcollect.envs.array_env import RESERVED
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.pettingzoo.drivers import Agent, Situation
-from distcollect.envs.tape import Tape
+from distcollect.loop.tape import Tape
 
 _ACTION_MASK = "action_mask"
 _FLOAT32 = np.dtype(np.float32)

@@ -1,0 +1,130 @@
+"""torch's modules, compiled and parametrized ones included."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from distcollect.compat.versions import private_api
+
+
+def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `module.to` does, with any function of a parameter or buffer."""
+    with private_api("torch", "a policy with tensors on the meta device"):
+        module._apply(convert)
+
+
+class ModuleWithFixedDtypes(torch.nn.Module):
+    """A module whose tensors follow `to` between devices, but keep their dtypes. A parent's `to` calls `_apply`."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(keeping_dtype, *args, **kwargs)
+
+
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_TORCHS_ATTRIBUTES = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
+
+
+def module_entries(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's attributes, submodules, buffers and forward hooks, less its parameters and torch's bookkeeping."""
+    own = vars(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        with private_api("torch", "a scripted policy"):
+            listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+        kept = {name: value for name, value in listed if name not in _TORCHS_ATTRIBUTES}
+        return {name: value for name, value in kept.items() if type(value) in (bool, int, float, str)} | dict(
+            module.named_children()
+        )
+    found = {name: value for name, value in own.items() if name not in _TORCHS_ATTRIBUTES}
+    hooks = {name: own[name] for name in FORWARD_HOOKS if own.get(name) and forward_hooks(module)}
+    return found | own.get("_modules", {}) | own.get("_buffers", {}) | hooks
+
+
+def registers(module: torch.nn.Module, name: str) -> bool:
+    """Whether the module keeps its attribute of this name elsewhere than in its `__dict__`."""
+    own = vars(module)
+    return isinstance(module, torch.jit.ScriptModule) or name in own["_modules"] or name in own["_buffers"]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Those that run in workers."""
+    return [hook for name in FORWARD_HOOKS for hook in vars(module).get(name, {}).values() if not only_logs(hook)]
+
+
+def only_logs(hook: Any) -> bool:
+    """Whether `wandb.watch` made this hook, which needs the learner's connection to its run."""
+    return type(hook) is FunctionType and str(hook.__module__).startswith("wandb.")
+
+
+def _compile_context(thing: Any) -> Any:
+    """What holds the settings of `thing` if `torch.compile` returned it, and otherwise None."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")  # nothing is compiled without it, and it is slow to import
+    if dynamo is None:
+        return None
+    candidates = []
+    with private_api("torch", "a policy in a process that uses torch.compile"):
+        if isinstance(thing, dynamo.OptimizedModule):
+            candidates = [thing.dynamo_ctx]
+        elif isinstance(thing, FunctionType) and thing.__globals__ is vars(dynamo):
+            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
+            candidates = [cells["self"].cell_contents] if "self" in cells else []
+        return next((each for each in candidates if isinstance(each, dynamo.OptimizeContext)), None)
+
+
+def uncompiled(thing: Any) -> Any:
+    """What was given to `torch.compile`, if that returned `thing`, and otherwise `thing`."""
+    if _compile_context(thing) is None:
+        return thing
+    with private_api("torch", "a compiled policy"):
+        return thing._orig_mod if isinstance(thing, torch.nn.Module) else thing._torchdynamo_orig_callable
+
+
+def compile_options(thing: Any) -> dict[str, Any] | None:
+    """The arguments with which `torch.compile` returned `thing`, less those that only check. None if it did not."""
+    context = _compile_context(thing)
+    if context is None:
+        return None
+    with private_api("torch", "a compiled policy"):
+        backend = context.callback
+        while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
+            backend, "_torchdynamo_orig_callable", None
+        ):
+            backend = inner
+            if hasattr(backend, "compiler_name") and hasattr(backend, "dynamic"):
+                break
+        if isinstance(backend, torch._TorchCompileInductorWrapper):
+            return {"options": backend.config, "dynamic": backend.dynamic}
+        if not isinstance(backend, torch._TorchCompileWrapper):
+            return {"backend": backend}
+        is_named = backend.compiler_name in torch.compiler.list_backends(exclude_tags=())
+        compiler = backend.compiler_name if is_named else backend.compiler_fn
+        return {"backend": compiler, "dynamic": backend.dynamic, **backend.kwargs}
+
+
+def has_compiled_parts(policy: Any) -> bool:
+    """Whether `policy`, one of its submodules or the `forward` of one is compiled."""
+    parts = [policy.__func__ if inspect.ismethod(policy) else policy]
+    for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
+        parts += [module, vars(module).get("forward"), vars(module).get("_compiled_call_impl")]
+        parts.append(inspect.getattr_static(type(module), "forward", None))
+    return any(_compile_context(part) is not None for part in parts)
+
+
+def empty_parametrized_module(cls: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
+    """An instance of `cls` with no state yet, whose tensors of these names are computed by its parametrizations."""
+    module = cls.__new__(cls)
+    with private_api("torch", "a policy with parametrizations"):
+        torch.nn.Module.__init__(module)
+        torch.nn.utils.parametrize._inject_new_class(module)
+        for name in names:
+            torch.nn.utils.parametrize._inject_property(module, name)
+    return module

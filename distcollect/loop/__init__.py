@@ -1,0 +1,1 @@
+"""The stepping loop, and all that it needs of an env."""

@@ -1,0 +1,102 @@
+"""Times a worker's calls of the user's code, from its heartbeat thread."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from distcollect.envs.processes import locate
+from distcollect.node.calls import RunningCall, find_call, kinds_in
+from distcollect.process.stacks import main_stack
+from distcollect.supervise.call_limits import CallLimits
+from distcollect.transport.messages import Busy, Command, LearnedLimits, Leaving, Limits
+
+#: The learner is told of a command or a call that lasts this long, in time for its first warning about a wait.
+LONG_SECONDS = 10.0
+
+
+@dataclass(kw_only=True)
+class _Timed:
+    """A call, and how long it has been seen to last."""
+
+    call: RunningCall
+    seconds: float = 0
+    #: What `seconds` was when the learner was last told of it.
+    told_at: float = 0
+
+
+class CallWatch:
+    """The main thread says when it begins and ends a command. Another thread calls `look`, every `interval` seconds."""
+
+    def __init__(self, *, worker: int, limits: Limits) -> None:
+        self._worker, self._fragment_timeout = worker, limits.fragment_timeout
+        timeouts = [limits.heartbeat_timeout, limits.fragment_timeout, limits.step_timeout]
+        self.interval = min(1, *(each / 5 for each in timeouts if each and not isinstance(each, str)))
+        self._limits = CallLimits(limits.step_timeout)
+        self._heard: collections.deque[Mapping[str, float]] = collections.deque()
+        #: The command that is being carried out, and when it began.
+        self._running: tuple[Command, float] | None = None
+        self._finished_kinds: set[str] = set()
+        self._timed: _Timed | None = None
+        self._told = Busy(worker=worker)
+        self._last_look = time.monotonic(), time.process_time()
+
+    def begin(self, command: Command) -> None:
+        self._running = command, time.monotonic()
+
+    def pause(self) -> None:
+        """The command's result is ready. Waiting for the learner to take it is not being stuck."""
+        self._running = None
+
+    def finish(self, command: Command) -> None:
+        self._running = None
+        self._finished_kinds.update(kinds_in(command))
+
+    def abandon(self) -> None:
+        """The command was cut short, so its last call says nothing about how long such calls take."""
+        self._running = self._timed = None
+
+    def hear(self, limits: LearnedLimits) -> None:
+        self._heard.append(limits.seconds)
+
+    def look(self) -> Iterator[LearnedLimits | Busy | Leaving]:
+        """What to tell the supervisor."""
+        while self._heard:
+            self._limits.merge(self._heard.popleft())
+        # Before the stack is read, so that a long first call is not reported as finished without its length.
+        finished = dict.fromkeys(self._finished_kinds.copy(), 0.0)
+        running, stack, elapsed = self._running, main_stack(), self._seconds_since_last_look()
+        call, timed = find_call(stack, running[0]) if running else None, self._timed
+        finished |= dict.fromkeys(call.finished if call else (), 0.0)
+        if timed and call and call.frame is timed.call.frame:
+            timed.seconds += elapsed
+        else:
+            finished |= {timed.call.kind: timed.seconds} if timed else {}
+            timed = self._timed = _Timed(call=call) if call else None
+        if [kind for kind, seconds in finished.items() if self._limits.record(kind, seconds)]:
+            yield LearnedLimits(seconds=self._limits.learned)
+
+        busy_seconds = time.monotonic() - running[1] if running else 0
+        if timed and timed.seconds >= self._limits.limit(kind := timed.call.kind):
+            yield Leaving(reason=f"it was stuck in {kind} {locate(stack)} for {self._limits.explain(kind)}")
+        elif self._fragment_timeout and busy_seconds > self._fragment_timeout:
+            yield Leaving(reason=f"it was stuck {locate(stack)} for fragment_timeout={self._fragment_timeout:g} s")
+        elif not timed or timed.seconds < LONG_SECONDS:
+            yield from self._tell(Busy(worker=self._worker, goes_on=busy_seconds >= 2 * LONG_SECONDS))
+        elif timed.seconds >= 2 * timed.told_at:
+            timed.told_at = timed.seconds
+            long_call = f"{timed.call.kind} {locate(stack)}"
+            yield from self._tell(Busy(worker=self._worker, long_call=long_call, seconds=timed.seconds))
+
+    def _tell(self, busy: Busy) -> Iterator[Busy]:
+        if busy != self._told:
+            self._told = busy
+            yield busy
+
+    def _seconds_since_last_look(self) -> float:
+        """A late look means that the process was stopped, which does not count, or that a call computed in C."""
+        before, self._last_look = self._last_look, (time.monotonic(), time.process_time())
+        gap, computed = (now - then for now, then in zip(self._last_look, before, strict=True))
+        return min(gap, max(1.5 * self.interval, computed))

@@ -1,0 +1,87 @@
+"""The figures behind `stats()`, and the one warning about NaN in delivered frames."""
+
+from __future__ import annotations
+
+import collections
+import time
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from distcollect.batches.topology import Topology
+from distcollect.data.fragment import BUSY_WITH, WARM_UP, Fragment
+from distcollect.learner.engine import Engine
+from distcollect.report.episode_log import EpisodeLog
+
+_NOT_BUSY = (0.0, 0.0, 0.0)
+
+
+class Statistics:
+    """Rates count from the first credit to the latest batch, so they leave out the start-up and the queue."""
+
+    def __init__(self, *, topology: Topology, log: EpisodeLog) -> None:
+        self._topology, self._log = topology, log
+        self._first_credit_at: float | None = None
+        self._waiting_since: float | None = None
+        self._elapsed = self._waited = 0.0
+        self._lag = 0
+        self._has_warned_of_nan = False
+        self._frames: collections.Counter[int] = collections.Counter()  # by node
+        self._busy_seconds: dict[int, tuple[float, float, float]] = {}  # by node
+
+    def begin_wait(self) -> None:
+        self._waiting_since = time.perf_counter()
+        if self._first_credit_at is None:
+            self._first_credit_at = self._waiting_since
+
+    def end_wait(self) -> None:
+        self._waited, self._waiting_since = self._wait_seconds(), None
+
+    def _wait_seconds(self) -> float:
+        waited, since = self._waited, self._waiting_since
+        return waited if since is None else waited + time.perf_counter() - since
+
+    def count_batch(self, *, version: int, fragments: Iterable[Fragment]) -> None:
+        assert self._first_credit_at is not None
+        self._elapsed, lag = time.perf_counter() - self._first_credit_at, 0
+        for fragment in fragments:
+            node = self._topology.node_of(fragment.worker)
+            self._frames[node] += fragment.layout.rows * fragment.layout.steps
+            (env, policy, packing), more = self._busy_seconds.get(node, _NOT_BUSY), fragment.busy_seconds
+            self._busy_seconds[node] = env + more[0], policy + more[1], packing + more[2]
+            if fragment.nan_warning and not self._has_warned_of_nan:
+                self._has_warned_of_nan = True
+                warnings.warn(fragment.nan_warning, RuntimeWarning, stacklevel=1)
+            if fragment.version != WARM_UP:
+                lag = max(lag, version - fragment.version)
+        self._lag = lag
+
+    def _rate(self, frames: int) -> float:
+        return frames / self._elapsed if self._elapsed else 0.0
+
+    def report(self, *, frames: int, engine: Engine) -> dict[str, Any]:
+        """Any thread may call this."""
+        nodes = [
+            {
+                "node": node,
+                **row,
+                "frames": self._frames[node],
+                "frames_per_second": self._rate(self._frames[node]),
+                "busy_seconds": dict(zip(BUSY_WITH, self._busy_seconds.get(node, _NOT_BUSY), strict=True)),
+                "restarts": engine.restarts[node],
+            }
+            for node, row in enumerate(engine.pool.report())
+        ]
+        return {
+            "frames": frames,
+            "frames_per_second": self._rate(sum(node["frames"] for node in nodes)),
+            "bytes_received": engine.pool.bytes_received(),
+            "wait_seconds": self._wait_seconds(),
+            "policy_lag": self._lag,
+            "restarts": sum(node["restarts"] for node in nodes),
+            "episodes": self._log.episodes,
+            "episodes_dropped": self._log.dropped,
+            "episode_returns": list(self._log.returns),
+            "episode_lengths": list(self._log.lengths),
+            "nodes": nodes,
+        }

@@ -1,0 +1,1 @@
+"""How the script's objects and settings reach another process."""
