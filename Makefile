@@ -7,29 +7,40 @@ ARGS ?=
 # Each test starts several processes of its own, so more than four at once gain little.
 PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 # Cluster tests count their cluster's jobs, so each process has a cluster of its own.
-TWO_CLUSTERS := --numprocesses=2 --dist=loadgroup
+TWO_CLUSTERS := --numprocesses=2 --dist=worksteal
+QUICK := -m "not full and not long"
+FULL := -m "full and not long" --no-skips
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-rest test-newest-slurm test-oldest test-released test-gpu lint docs bench
+.PHONY: demo test test-full test-rest test-local test-cluster test-long test-newest-slurm test-oldest test-released test-gpu lint docs bench
 
 demo: $(VENV)/.installed-test  ## Collect Pong on two local nodes.
 	$(BIN)/python examples/single_machine/sync.py --num_nodes 2 --total_frames 16000
 
 test: $(VENV)/.installed-test  ## The quick tests: no root, no SLURM.
-	$(BIN)/pytest -m "not full" $(PARALLEL) $(ARGS)
+	$(BIN)/pytest $(QUICK) $(PARALLEL) $(ARGS)
 
 test-full: test test-rest  ## Adds every env library and a real SLURM cluster. Needs root.
 
+# Side by side, because the cluster tests often wait for SLURM.
 test-rest: $(VENV)/.installed-dev
-	$(BIN)/pytest -m full --no-skips --ignore=tests/cluster $(PARALLEL)
-	$(BIN)/pytest -m full --no-skips tests/cluster $(TWO_CLUSTERS)
+	$(MAKE) --no-print-directory --jobs=2 --output-sync test-cluster test-local
+
+test-local: $(VENV)/.installed-dev  ## The full tests that need no SLURM. Needs root.
+	$(BIN)/pytest $(FULL) --ignore=tests/cluster $(PARALLEL) $(ARGS)
+
+test-cluster: $(VENV)/.installed-dev  ## The full tests on a real SLURM. Needs root.
+	$(BIN)/pytest $(FULL) tests/cluster $(TWO_CLUSTERS) $(ARGS)
+
+test-long: $(VENV)/.installed-dev  ## Training to convergence, and waits for real time limits. Needs root.
+	$(BIN)/pytest -m long --no-skips --numprocesses=4 --dist=worksteal $(ARGS)
 
 test-newest-slurm: $(VENV)/.installed-dev  ## The cluster tests on SLURM 26.05. Needs root.
 	SLURM_LAB_SUITE=forky $(BIN)/pytest --no-skips tests/cluster $(TWO_CLUSTERS) $(ARGS)
 
 test-oldest: $(OLDEST_ENV)/.installed  ## The quick tests on the oldest versions that setup.cfg allows.
-	$(OLDEST_ENV)/bin/python -m pytest -m "not full" $(PARALLEL) $(ARGS)
+	$(OLDEST_ENV)/bin/python -m pytest $(QUICK) $(PARALLEL) $(ARGS)
 
 test-released: $(VENV)/.installed-dev  ## The released examples and the Python blocks of its docs, against this tree.
 	$(BIN)/pytest tests/released/programs.py $(PARALLEL) $(ARGS)

@@ -29,7 +29,7 @@ _CLASSES = {
 }
 
 
-def sampled(cases, *, quick):
+def sampled(cases, quick):
     """Parameters of which only those in `quick` run under `make test`. The rest are marked `full`."""
     assert all(case in cases for case in quick)
     return [

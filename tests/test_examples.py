@@ -93,7 +93,7 @@ def final_return(output):
     return float(re.fullmatch(r"mean return: (.*)", output.splitlines()[-1])[1])
 
 
-@pytest.mark.full
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_ppo_solves_cartpole(seed):
     flags = ["--evaluate_every", 0] if seed else []  # one seed is enough for the evaluator
@@ -103,49 +103,61 @@ def test_ppo_solves_cartpole(seed):
     assert Path(f"ppo-run/CartPole-v1-{seed}/learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.full
-def test_ppo_with_continuous_actions_resumes_and_learns(tmp_path, monkeypatch):
+def short_and_long(names, short, long):
+    """A short run for the gate, and one that is long enough to learn."""
+    cases = [pytest.param(*short, marks=pytest.mark.full), pytest.param(*long, marks=pytest.mark.long)]
+    return pytest.mark.parametrize(names, cases, ids=["short", "learns"])
+
+
+@short_and_long(("frames", "least"), (4096, 0), (20480, 30))
+def test_ppo_with_continuous_actions_resumes(frames, least, tmp_path, monkeypatch):
     """Random actions keep this pendulum up for about 6 steps."""
     monkeypatch.setenv("HOME", str(tmp_path))
     command = [ROOT / "examples/train_ppo.py", "--env", "InvertedPendulum-v5", "--out=~/run", "--total_frames"]
     python(*command, 2048, "--evaluate_every", 0)
     first = torch.load("run/checkpoint.pt")
-    output = python(*command, 20480).stdout
+    output = python(*command, frames, "--evaluate_every", frames // 2).stdout
     second = torch.load("run/checkpoint.pt")
     assert "at frame 2048" in output and second["episodes"][: len(first["episodes"])] == first["episodes"]
-    assert final_return(output) > 30 and reported("evaluation", output) > 30
-    assert first["evaluations"] == [] and [frame for frame, _ in second["evaluations"]] == [10240, 20480]
-    assert second["model"]["actor.norm.count"] == second["scaler"]["statistics"]["count"] == 20480
+    assert final_return(output) > least and reported("evaluation", output) > least
+    assert first["evaluations"] == []
+    assert [frame for frame, _ in second["evaluations"]] == (
+        [10240, 20480] if least else [4096]
+    )
+    assert second["model"]["actor.norm.count"] == second["scaler"]["statistics"]["count"] == frames
+    assert Path("run/learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.full
-def test_grpo_beats_its_untrained_policy():
-    output = python(ROOT / "examples/train_grpo.py", "--batches", 10).stdout
-    assert final_return(output) > 3 * reported("untrained", output) > 0
+@short_and_long(("batches", "gain"), (1, 0), (10, 3))
+def test_grpo_beside_its_untrained_policy(batches, gain):
+    output = python(ROOT / "examples/train_grpo.py", "--batches", batches).stdout
+    assert final_return(output) > gain * reported("untrained", output) and reported("untrained", output) > 0
     assert Path("grpo-run/learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.full
-def test_off_policy_learns():
+@short_and_long(("frames", "least"), (4000, 0), (20000, 50))
+def test_off_policy(frames, least):
     """A constant action scores about 9 on CartPole, and random ones 22."""
-    output = python(ROOT / "examples/off_policy.py", "--total_frames", 20000).stdout
-    assert "frames in the replay buffer: 20000" in output and final_return(output) > 50
+    output = python(ROOT / "examples/off_policy.py", "--total_frames", frames).stdout
+    assert f"frames in the replay buffer: {frames}" in output and final_return(output) > least
 
 
-@pytest.mark.full
-def test_self_play_learns():
+@short_and_long(("batches", "games", "lost"), (1, 32, 100), (5, 128, 30))
+def test_self_play(batches, games, lost):
     """Two random players each lose 44% of their games. `benchmarks.agents` trains to the end."""
-    output = python(ROOT / "examples/self_play.py", "--batches=5", "--test_games=128").stdout
-    assert float(re.fullmatch(r"of 128 games against a random player: .* lost (.*)%", output.splitlines()[-1])[1]) < 30
+    output = python(ROOT / "examples/self_play.py", f"--batches={batches}", f"--test_games={games}").stdout
+    score = re.fullmatch(rf"of {games} games against a random player: .* lost (.*)%", output.splitlines()[-1])
+    assert float(score[1]) < lost
     assert Path("self-play-run/0/learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.full
-def test_torchrun():
+@short_and_long(("frames", "least"), (4096, 0), (51200, 40))
+def test_torchrun(frames, least):
     # In a network namespace of its own: torchrun's store listens on every interface.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *torchrun]
     environment = os.environ | {"PATH": SYSTEM_PATH, "GLOO_SOCKET_IFNAME": "lo"}
-    output = subprocess.check_output([*command, ROOT / "examples/torchrun_ddp.py"], env=environment, text=True)
+    command += [ROOT / "examples/torchrun_ddp.py", f"--total_frames={frames}"]
+    output = subprocess.check_output(command, env=environment, text=True)
     first, second = re.findall(r"mean return (.*), sum of weights (.*)", output)
-    assert first[1] == second[1] and first[0] != second[0] and float(first[0]) > 40
+    assert first[1] == second[1] and first[0] != second[0] and float(first[0]) > least

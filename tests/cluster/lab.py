@@ -67,12 +67,13 @@ class Lab:
         return self.finish(id, log)
 
     def finish(self, id, log):
-        def state():
+        def ends():
+            """How the job has ended, in each of its components."""
             time.sleep(0.3)
-            state = self.run("squeue", "-h", "-t", "all", "-j", id, "-o", "%T").strip()
-            return state in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT") and state
+            states = set(self.run("squeue", "-h", "-t", "all", "-j", id, "-o", "%T").split())
+            return states <= {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"} and states
 
-        assert until(state, 280) == "COMPLETED", log.read_text()
+        assert until(ends, 280) == {"COMPLETED"}, log.read_text()
         return log.read_text()
 
     def queue(self, *filters):
@@ -98,14 +99,24 @@ class Lab:
         return found
 
 
-def scenario(name, *args, module="scenarios"):
-    """The command that runs a function of a module of this folder."""
-    return [sys.executable, "-u", "-m", f"tests.cluster.{module}", name, *map(str, args)]
+def is_inside():
+    """Whether this process runs on one of a cluster's hosts."""
+    return "SLURM_LAB_DIR" in os.environ and "SLURM_CONF" in os.environ
+
+
+def run(*command):
+    """The output of a command on this host, which must be one of a cluster's."""
+    assert is_inside()
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def jobs_named(name, columns="%i", states="PENDING,RUNNING"):
+    return run("squeue", "-h", "-r", "-n", name, "-t", states, "-o", columns).splitlines()
 
 
 def enter_lab(module):
     """Outside a cluster: start one, run `module` again on its login host, and exit. Inside: return."""
-    if "SLURM_LAB_DIR" not in os.environ or "SLURM_CONF" not in os.environ:
+    if not is_inside():
         with Lab.running() as lab, lab.start(sys.executable, "-m", module, *sys.argv[1:], stdout=None) as process:
             code = process.wait()
         sys.exit(code)

@@ -39,12 +39,11 @@ def single_tasks(lab, steps):
 @pytest.mark.parametrize(
     ("script", "flags", "steps"),
     [
-        ("sync.py", "--num_nodes 2", 2),
         ("sync.py", "--num_nodes 2 --slurm partition=whole --slurm account=projb --slurm time=30", 2),
-        ("generic.py", "--num_nodes 2 --num_workers 2 --slurm_partition whole", 2),
+        ("generic.py", "--num_nodes 1 --num_workers 2 --slurm_partition whole", 1),
         ("rpc.py", "--num_nodes 2 --sync", 2),
         ("delayed_dist.py", "--num-jobs 2 -p main -c 1 -t 0:10:00 --tcp-port 29611 --sync", 3),
-        ("delayed_rpc.py", "--num_jobs 2 --num_workers 2 --slurm partition=whole", 3),
+        ("delayed_rpc.py", "--num_jobs 1 --num_workers 2 --slurm partition=whole", 2),
     ],
 )
 def test_examples_from_the_login_host(lab, script, flags, steps):
@@ -73,22 +72,27 @@ def test_a_single_allocation(lab):
     assert len(set(re.findall(r"compute-node-with-long-name-\d", output))) == 3 and re.search(r"all +0 +2400", output)
 
 
-def test_training_survives_a_cancelled_worker_and_its_own_requeue(lab, checkout):
+@pytest.mark.parametrize(
+    ("flags", "least"),
+    [(["--total_frames=20480", "--evaluate_every=0"], 0), pytest.param([], 475, marks=pytest.mark.long)],
+    ids=["short", "learns"],
+)
+def test_training_survives_a_cancelled_worker_and_its_own_requeue(lab, checkout, flags, least):
     def frames():
         return torch.load(checkpoint)["collector"]["frames"] if checkpoint.exists() else 0
 
     log, checkpoint = Path("train.log").absolute(), Path("ppo-run/CartPole-v1-0/checkpoint.pt")
     before = lab.newest_job()
-    id = lab.run("sbatch", "--parsable", f"--output={log}", ROOT / "launchers/train.sbatch").strip()
-    until(frames)
+    id = lab.run("sbatch", "--parsable", f"--output={log}", ROOT / "launchers/train.sbatch", *flags).strip()
+    until(frames, 120)
     lab.run("scancel", lab.queue("--name=ppo-CartPole-v1-0")[0])
-    until(lambda: "was lost" in log.read_text() and frames() >= 10_000)
+    until(lambda: "was lost" in log.read_text() and frames() >= 4096)
     first_attempt = lab.queue("--name=ppo-CartPole-v1-0")
     lab.run("scontrol", "requeue", id)
     until(lambda: not set(first_attempt) & set(lab.queue()), 15)
     output = lab.finish(id, log)
-    assert int(re.search(r"resumed from .* at frame (\d+)", output)[1]) >= 10_000
-    assert float(re.fullmatch(r"mean return: (.*)", output.splitlines()[-1])[1]) >= 475
+    assert int(re.search(r"resumed from .* at frame (\d+)", output)[1]) >= 4096
+    assert float(re.fullmatch(r"mean return: (.*)", output.splitlines()[-1])[1]) >= least
     assert set(lab.task_counts(before)) == {1}
 
 

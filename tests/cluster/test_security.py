@@ -1,27 +1,24 @@
-"""What passes between the cluster's hosts. Each test runs the function before it on the login host."""
+"""What passes between the cluster's hosts."""
 
 import contextlib
 import socket
 import struct
-import subprocess
-import sys
 import threading
 
 import psutil
 import pytest
 
 from distcollect.launch.base import Launcher
-from tests.cluster.lab import NODES, scenario
+from tests.cluster.lab import NODES, SCRIPT, run
 from tests.fakes import Const, Stamped
 from tests.helpers import collector, values
 from tests.oracle import Ledger
 from tests.transport import middle
 from tests.transport.test_seal import MARKER, Marked, marked_policy
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.on_login_host]
 LOGIN, PORT = "192.168.77.10", 4711
 SLURMS_PORTS = "6817-6819"
-KINDS = ("dist-sync", "rpc-sync")
 ON_NODE_1 = {"launcher": "submitit", "slurm_kwargs": {"nodelist": NODES[0]}, "tcp_port": PORT}
 
 
@@ -45,9 +42,28 @@ def captured():
         assert struct.unpack("II", tap.getsockopt(263, 6, 8))[1] == 0, "the capture dropped packets"
 
 
-def markers():
-    for kind, is_sealed in [(KINDS[0], False), *((kind, True) for kind in KINDS)]:
-        Launcher.is_sealed = is_sealed
+@pytest.fixture
+def _firewall():
+    """Node 1 may call only SLURM and PORT, and answer only on SLURM's own ports."""
+
+    def rule(action, *words):
+        run(SCRIPT, "on", "1", "ip", "rule", action, "to", LOGIN, "ipproto", "tcp", *words)
+
+    rules = [("priority", "9", "prohibit")] + [
+        ("priority", "8", end, ports, "lookup", "main")
+        for end, ports in (("dport", str(PORT)), ("dport", SLURMS_PORTS), ("sport", SLURMS_PORTS))
+    ]
+    with contextlib.ExitStack() as stack:
+        for words in rules:
+            rule("add", *words)
+            stack.callback(rule, "delete", *words)
+        yield
+
+
+@pytest.mark.usefixtures("_firewall")
+def test_a_marker_shows_in_no_packet_and_one_port_is_all_that_a_firewall_must_open(monkeypatch):
+    for kind, is_sealed in [("dist-sync", False), ("dist-sync", True), ("rpc-sync", True)]:
+        monkeypatch.setattr(Launcher, "is_sealed", is_sealed)
         with (
             captured() as packets,
             collector(kind, [Marked], marked_policy(), frames=3, compression=None, **ON_NODE_1) as running,
@@ -60,27 +76,13 @@ def markers():
         assert len(senders) == (0 if is_sealed else 2), (kind, is_sealed, senders)
 
 
-def test_a_marker_shows_in_no_packet_and_one_port_is_all_that_a_firewall_must_open(lab):
-    def rule(action, *words):
-        lab.control("on", "1", "ip", "rule", action, "to", LOGIN, "ipproto", "tcp", *words)
-
-    # Node 1 may call only SLURM and that port, and answer only on SLURM's own.
-    rules = [("priority", "9", "prohibit")] + [
-        ("priority", "8", end, ports, "lookup", "main")
-        for end, ports in (("dport", str(PORT)), ("dport", SLURMS_PORTS), ("sport", SLURMS_PORTS))
-    ]
-    with contextlib.ExitStack() as stack:
-        for words in rules:
-            rule("add", *words)
-            stack.callback(rule, "delete", *words)
-        lab.run(*scenario("markers", module="test_security"))
-
-
-def tampered(kind, streams):
+@pytest.mark.parametrize(("kind", "last"), [("dist-async", 1), ("rpc-async", 3)])
+def test_an_altered_a_repeated_and_a_reordered_message_each_cost_one_node(kind, last, monkeypatch, caplog):
     """Nodes reach the learner by way of another address of its host, where a `Middle` listens."""
-    subprocess.run(["ip", "address", "add", "192.168.77.20/24", "dev", "eth0"], check=True)
+    run("ip", "address", "add", "192.168.77.20/24", "dev", "eth0")
     try:
-        Launcher.listen_on, between = LOGIN, middle.Middle((LOGIN, PORT), ("192.168.77.20", PORT))
+        monkeypatch.setattr(Launcher, "listen_on", LOGIN)
+        between = middle.Middle((LOGIN, PORT), ("192.168.77.20", PORT))
         ledger, policy = Ledger(), Const(0.0)
         with collector(kind, [Stamped], policy, frames=20, master_addr="192.168.77.20", **ON_NODE_1) as running:
 
@@ -90,7 +92,7 @@ def tampered(kind, streams):
                 policy.weight.data += 1
                 running.update_policy_weights_()
 
-            last = int(streams)  # the one that carries the data
+            # The last of a node's streams carries the data.
             changes = [(last, "up", middle.alter(30)), (last, "down", middle.repeat), (0, "up", middle.reorder)]
             for restarts, (number, direction, change) in enumerate(changes):
                 for _ in range(4):
@@ -103,14 +105,5 @@ def tampered(kind, streams):
             for _ in range(4):
                 take()
     finally:
-        subprocess.run(["ip", "address", "delete", "192.168.77.20/24", "dev", "eth0"], check=True)
-
-
-@pytest.mark.parametrize(("kind", "streams"), [("dist-async", 1), ("rpc-async", 3)])
-def test_an_altered_a_repeated_and_a_reordered_message_each_cost_one_node(lab, kind, streams):
-    output = lab.run(*scenario("tampered", kind, streams, module="test_security"))
-    assert output.count("was lost") == 3 and output.count("altered, repeated or reordered") == 2, output
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+        run("ip", "address", "delete", "192.168.77.20/24", "dev", "eth0")
+    assert caplog.text.count("was lost") == 3 and caplog.text.count("altered, repeated or reordered") == 2

@@ -11,8 +11,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, Tenso
 
 import distcollect as dc
 from tests.fakes import Const, Count, Sampler, Stamped, cartpole, echo, remember
-from tests.helpers import ASYNC, KINDS, SYNC, assert_equal, collect, collector, rows, streams, until, values
-from tests.marks import quick_cases
+from tests.helpers import ASYNC, KINDS, SYNC, assert_equal, collect, collector, rows, sampled, streams, until, values
 from tests.oracle import Ledger
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -20,7 +19,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 def quick_for(*quick, among=KINDS):
     """Run a test for every kind, but only under `full` for those that are not `quick`."""
-    return pytest.mark.parametrize("kind", quick_cases(among, quick))
+    return pytest.mark.parametrize("kind", sampled(among, quick))
 
 
 # What the loop does cannot depend on the link that carries its fragments.

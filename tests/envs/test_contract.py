@@ -10,8 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import distcollect as dc
 from tests.fakes import Count, CountTD, ObjectCounter, Wordy, echo, objects, remember
-from tests.helpers import KINDS, collect, rows, values
-from tests.marks import quick_cases
+from tests.helpers import KINDS, collect, rows, sampled, values
 
 
 def makers(lengths, cls=Count):
@@ -67,12 +66,12 @@ def run(name, lengths, steps, policy=echo, kind="in-process", **options):
 def back_ends(names):
     """The quick tests leave out those that start processes, but for one."""
     slow = [name for name in names if ("async" in name or "parallel" in name) and name != "parallel"]
-    return pytest.mark.parametrize("name", quick_cases(names, [name for name in names if name not in slow]))
+    return pytest.mark.parametrize("name", sampled(names, [name for name in names if name not in slow]))
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    quick_cases(
+    sampled(
         list(itertools.product(ALL, ["in-process", "dist-sync"])),
         [*((name, "in-process") for name in ALL), *((name, "dist-sync") for name in ("serial", "parallel", "uneven"))],
     ),
@@ -162,7 +161,7 @@ WORDY = {
     ("name", "kind"),
     [
         *((name, "in-process") for name in WORDY),
-        *quick_cases([("parallel", k) for k in KINDS[1:]], [("parallel", "dist-async")]),
+        *sampled([("parallel", k) for k in KINDS[1:]], [("parallel", "dist-async")]),
     ],
 )
 def test_objects_arrive_intact(name, kind):
@@ -187,7 +186,7 @@ def test_objects_as_state_and_as_actions(cls, use_buffers):
     assert result.get(("next", "heard")).tolist() == [["go"] * 50] * 2
 
 
-@pytest.mark.parametrize("kind", quick_cases(["in-process", "multi-sync", "rpc-async"], ["in-process", "multi-sync"]))
+@pytest.mark.parametrize("kind", sampled(["in-process", "multi-sync", "rpc-async"], ["in-process", "multi-sync"]))
 def test_a_policy_may_write_objects(kind):
     def speak(td):
         return td.set_non_tensor("action", {"said": td["counter"]})

@@ -10,8 +10,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 import distcollect as dc
 from distcollect.data.schema import Role
 from tests.agents import SIZES, TeamsArray, TeamsTD, assert_follows_the_rules, first_legal
-from tests.helpers import collect, collector, values
-from tests.marks import quick_cases
+from tests.helpers import collect, collector, sampled, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:the env gives no reward at the root")
 
@@ -23,7 +22,7 @@ HOSTS = {
     "parallel": lambda cls: dc.ParallelEnv(2, cls),
 }
 CASES = [(cls, host) for cls in ENVS for host in HOSTS]
-HOSTED = quick_cases(CASES, quick=[case for case in CASES if case != (TeamsArray, "parallel")])
+HOSTED = sampled(CASES, quick=[case for case in CASES if case != (TeamsArray, "parallel")])
 
 
 @pytest.mark.parametrize(("cls", "host"), HOSTED)
@@ -72,7 +71,7 @@ def test_split_trajectories_and_the_warm_up_keep_groups(cls):
         assert_follows_the_rules(batch)
 
 
-@pytest.mark.parametrize("cls", quick_cases(ENVS, quick=[TeamsTD]))
+@pytest.mark.parametrize("cls", sampled(ENVS, quick=[TeamsTD]))
 def test_groups_come_from_nodes(cls):
     options = {"frames": 8, "batches": 2, "init_random_frames": 16, "max_frames_per_traj": 4}
     for batch in collect("dist-sync", dc.SerialEnv(2, cls), first_legal, **options):
@@ -80,7 +79,7 @@ def test_groups_come_from_nodes(cls):
         assert_follows_the_rules(batch, cut_at=4)
 
 
-@pytest.mark.parametrize(("cls", "host"), quick_cases(CASES, quick=[case for case in CASES if case[1] != "parallel"]))
+@pytest.mark.parametrize(("cls", "host"), sampled(CASES, quick=[case for case in CASES if case[1] != "parallel"]))
 def test_whole_episodes_keep_groups_and_the_log_has_each_agents_return(cls, host):
     options = {"trajs_per_batch": 3, "init_random_frames": 1, "max_frames_per_traj": 4, "seed": 0}
     with dc.SyncDataCollector(lambda: HOSTS[host](cls), first_legal, **options) as running:

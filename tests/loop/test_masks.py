@@ -11,8 +11,7 @@ from tensordict.nn import TensorDictModule
 
 import distcollect as dc
 from tests.agents import TeamsArray, TeamsTD
-from tests.helpers import assert_equal, collect, values
-from tests.marks import quick_cases
+from tests.helpers import assert_equal, collect, sampled, values
 
 TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
 
@@ -42,7 +41,7 @@ TAXIS = {
 }
 
 
-@pytest.mark.parametrize("name", quick_cases(list(TAXIS), quick=["index", "dummy steps"]))
+@pytest.mark.parametrize("name", sampled(list(TAXIS), quick=["index", "dummy steps"]))
 def test_no_random_action_of_taxi_is_illegal(name):
     frames = 2500 if name == "one-hot" else 240
     batch = torch.cat(collect("in-process", TAXIS[name], frames=frames, batches=4, seed=0), -1)
@@ -53,7 +52,7 @@ def test_no_random_action_of_taxi_is_illegal(name):
         assert (batch["observation"] != batch["next", "observation"]).all() and batch["next", "reward"].min() == -1
 
 
-@pytest.mark.parametrize("kind", quick_cases(["in-process", "dist-sync"], quick=["in-process"]))
+@pytest.mark.parametrize("kind", sampled(["in-process", "dist-sync"], quick=["in-process"]))
 def test_the_warm_up_is_legal_in_the_policys_own_form_and_repeats(kind):
     policy = TensorDictModule(lambda mask: torch.ones(mask.shape), ["action_mask"], ["action"])
     runs = [collect(kind, taxi, policy, frames=300, init_random_frames=1, seed=3)[0] for _ in range(2)]

@@ -15,8 +15,7 @@ from distcollect.launch.local import LocalLauncher
 from distcollect.transport.seal import RECORD_BYTES, BrokenSeal, Keys
 from distcollect.transport.stream import SealedStream
 from tests.fakes import Const, Count, Stamped
-from tests.helpers import collector, values
-from tests.marks import quick_cases
+from tests.helpers import collector, sampled, values
 from tests.oracle import Ledger
 from tests.transport import middle
 
@@ -154,7 +153,7 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "number", "direction", "change"), quick_cases(CASES, QUICK))
+@pytest.mark.parametrize(("kind", "number", "direction", "change"), sampled(CASES, QUICK))
 def test_a_changed_message_breaks_its_link_and_the_run_recovers(
     kind, number, direction, change, through_the_middle, caplog
 ):

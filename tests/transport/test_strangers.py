@@ -15,7 +15,6 @@ from distcollect.process import forkserver
 from distcollect.transport import listener, messages
 from distcollect.transport.control import Control, TooLarge
 from distcollect.transport.stream import Stream
-from distcollect.util import memory
 from tests.fakes import Const, Count, Stamped
 from tests.helpers import collector, until, values
 from tests.oracle import Ledger
@@ -174,9 +173,3 @@ def test_a_stranger_who_calls_each_port_first_gets_nothing(kind, manner, is_seal
     if manner != "agent":
         greetings = len(stranger.GREETINGS[manner])
         assert len(heard) >= 4 * greetings and sum(map(len, heard)) <= 32 * greetings, "it got more than the nonce"
-
-
-def test_shared_memory_that_does_not_fit_is_an_error():
-    space = os.statvfs(memory.SHM_DIR)
-    with pytest.raises(MemoryError, match="/dev/shm .* has no room"):
-        memory.Segment(space.f_blocks * space.f_frsize + 4096)

@@ -12,8 +12,7 @@ from tensordict import TensorDict
 
 import distcollect as dc
 from tests.fakes import Count, cartpole
-from tests.helpers import assert_equal, collect, collector, rows, streams, values
-from tests.marks import quick_cases
+from tests.helpers import assert_equal, collect, collector, rows, sampled, streams, values
 from tests.oracle import SeedSpy, assert_replays
 
 
@@ -96,7 +95,7 @@ def test_bad_actions_are_refused(action, space, message):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    quick_cases(
+    sampled(
         [(name, kind) for name in ("CartPole-v1", "ALE/Pong-v5") for kind in ("in-process", "dist-sync", "rpc-async")],
         [("CartPole-v1", "in-process"), ("CartPole-v1", "dist-sync"), ("ALE/Pong-v5", "dist-sync")],
     ),
@@ -117,9 +116,7 @@ def test_batches_equal_a_plain_loop(name, kind):
     assert sum(episodes) >= 1 and ("async" in kind or min(episodes) >= 1)
 
 
-@pytest.mark.parametrize(
-    "name", quick_cases(["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "ALE/Pong-v5"], ["Acrobot-v1"])
-)
+@pytest.mark.parametrize("name", sampled(["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "ALE/Pong-v5"], ["Acrobot-v1"]))
 def test_legacy_gym_is_pinned_in_workers_and_agrees_with_gymnasium(name):
     def make():
         env = dc.GymEnv(name)
