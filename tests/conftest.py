@@ -1,13 +1,12 @@
-import importlib
+"""With several processes, the one that only hands out tests reads this file too, and is spared importing torch."""
+
+import gc
 import os
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-from distcollect.process import forkserver
 
 # Not in tests/__init__.py, which every worker imports in order to unpickle the fakes.
 pytest.register_assert_rewrite("tests.oracle", "tests.helpers", "tests.agents", "tests.envs.libs.plain_pettingzoo")
@@ -15,7 +14,6 @@ ROOT = Path(__file__).parents[1]
 
 
 def pytest_configure():
-    importlib.import_module("tests.helpers")  # which notes the real PATH, before `_session` hides it
     # A shell starts background commands with SIGINT ignored, and the programs that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -26,8 +24,22 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
-    if session.config.getoption("--require-gpu") and not torch.cuda.is_available():
-        raise pytest.UsageError(f"the GPU tests need a CUDA device, and torch {torch.__version__} sees none")
+    if session.config.getoption("--require-gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(f"the GPU tests need a CUDA device, and torch {torch.__version__} sees none")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported now stays to the end, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -41,6 +53,19 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def _session(tmp_path_factory):
     """Hide any SLURM on this machine, and keep one fork server warm, so that local nodes start at once."""
+    import torch
+
+    from distcollect.process import forkserver
+    from tests.cluster.lab import is_inside  # its helpers note the real PATH, before it is hidden
+
+    def warm_command(target, *args, **options):
+        before = ["tests.warm_server:main"] if target.startswith(f"{forkserver.__name__}:") else []
+        return python_command(*before, target, *args, **options)
+
+    if is_inside():  # the test cluster, where SLURM is what is tested
+        yield
+        return
+    python_command = forkserver.python_command
     empty = tmp_path_factory.mktemp("path")
     (empty / "python").symlink_to(sys.executable)
     with pytest.MonkeyPatch.context() as patch:
@@ -51,6 +76,7 @@ def _session(tmp_path_factory):
             patch.delenv(name)
         for name in {"script", "trace"} - set(dir(torch.jit)):
             patch.setattr(torch.jit, name, lambda *_: pytest.skip("this torch has no TorchScript"), raising=False)
+        patch.setattr(forkserver, "python_command", warm_command)
         lease = forkserver.Lease()
         yield
         lease.close()

@@ -15,9 +15,12 @@ ROOT = Path(__file__).parents[1]
 SYSTEM_PATH = os.environ["PATH"]
 
 SYNC = ["multi-sync", "dist-sync", "always-sync", "rpc-sync"]
-ASYNC = ["multi-async", "dist-async", "rpc-async"]
-REMOTE = SYNC + ASYNC
-KINDS = ["in-process", *REMOTE]
+#: Every class and mode. Most are thin layers over an engine, and need a test only of what they add.
+KINDS = ["in-process", *SYNC, "multi-async", "dist-async", "rpc-async"]
+#: One kind for each engine: in the caller's process, local workers over shared memory, and nodes over a link.
+ENGINES = ["in-process", "multi-sync", "dist-sync"]
+#: For a test that can also tell whether batches wait for every worker.
+ENGINES_AND_ASYNC = [*ENGINES, "dist-async"]
 _CLASSES = {
     "multi-sync": (dc.MultiSyncDataCollector, {}),
     "multi-async": (dc.MultiaSyncDataCollector, {}),
@@ -36,6 +39,10 @@ def sampled(cases, quick):
         pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.full)
         for case in cases
     ]
+
+
+#: For a test with many cases of its own: `make test` runs them in process, and `full` on nodes too.
+on_nodes_if_full = pytest.mark.parametrize("kind", sampled(["in-process", "dist-sync"], quick=["in-process"]))
 
 
 def collector(kind, factory, policy=None, *, frames, batches=None, **options):

@@ -16,20 +16,15 @@ from tests.helpers import ROOT, SYSTEM_PATH, python
 from tests.launch.fake_slurm import FakeSlurm
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
         ("multi_nodes/sync.py", "--num_nodes 2 --slurm account=a"),
-        pytest.param("single_machine/sync.py", "", marks=pytest.mark.full),
-        pytest.param(
-            "single_machine/sync.py",
-            "--gym_backend gym --num_workers 2 --worker_parallelism env",
-            marks=pytest.mark.full,
-        ),
-        pytest.param(
-            "single_machine/generic.py", "--num_workers 2 --worker_parallelism env --sync", marks=pytest.mark.full
-        ),
-        pytest.param("single_machine/rpc.py", "--num_workers 2 --env CartPole-v1", marks=pytest.mark.full),
+        ("single_machine/sync.py", ""),
+        ("single_machine/sync.py", "--gym_backend gym --num_workers 2 --worker_parallelism env"),
+        ("single_machine/generic.py", "--num_workers 2 --worker_parallelism env --sync"),
+        ("single_machine/rpc.py", "--num_workers 2 --env CartPole-v1"),
     ],
 )
 def test_examples_without_slurm(script, flags):
@@ -121,9 +116,7 @@ def test_ppo_with_continuous_actions_resumes(frames, least, tmp_path, monkeypatc
     assert "at frame 2048" in output and second["episodes"][: len(first["episodes"])] == first["episodes"]
     assert final_return(output) > least and reported("evaluation", output) > least
     assert first["evaluations"] == []
-    assert [frame for frame, _ in second["evaluations"]] == (
-        [10240, 20480] if least else [4096]
-    )
+    assert [frame for frame, _ in second["evaluations"]] == ([10240, 20480] if least else [4096])
     assert second["model"]["actor.norm.count"] == second["scaler"]["statistics"]["count"] == frames
     assert Path("run/learning_curve.png").read_bytes().startswith(b"\x89PNG")
 

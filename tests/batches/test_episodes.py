@@ -24,7 +24,7 @@ from tests.episode_fakes import (
     training_collector,
 )
 from tests.fakes import Const, Count, Wordy, echo, remember
-from tests.helpers import KINDS, assert_equal, episode_collector, sampled, until, values
+from tests.helpers import ENGINES_AND_ASYNC, assert_equal, episode_collector, sampled, until, values
 
 BATCHES = 6
 
@@ -34,6 +34,7 @@ def expected():
     return train_in_process(BATCHES)
 
 
+@pytest.mark.full
 def test_the_training_run_is_worth_repeating(expected):
     """It learns, samples, and is what a plain loop over CartPole gives."""
     assert [set(values(batch[batch["collector", "mask"]], "collector", "policy_version")) for batch, _ in expected] == [
@@ -56,7 +57,8 @@ def test_the_training_run_is_worth_repeating(expected):
 
 
 ON_NODES = [
-    *itertools.product([dc.DistributedDataCollector, dc.RPCDataCollector], [1, 2, 3]),
+    *((dc.DistributedDataCollector, nodes) for nodes in (1, 2, 3)),
+    (dc.RPCDataCollector, 2),
     (dc.MultiSyncDataCollector, 2),
 ]
 
@@ -66,17 +68,16 @@ def on_nodes(cls, nodes, policy, **options):
     return training_collector(cls, nodes, policy, **options)
 
 
-@pytest.mark.parametrize(("cls", "nodes"), sampled(ON_NODES, quick=[(dc.DistributedDataCollector, 2)]))
+@pytest.mark.full
+@pytest.mark.parametrize(("cls", "nodes"), ON_NODES)
 def test_a_seed_gives_the_same_training_on_any_number_of_nodes(expected, cls, nodes):
     policy = Learner()
     with on_nodes(cls, nodes, policy) as running:
         assert_same_training(train(running, policy, BATCHES), expected)
 
 
-@pytest.mark.parametrize(
-    "cls", sampled([dc.DistributedDataCollector, dc.RPCDataCollector], quick=[dc.DistributedDataCollector])
-)
-def test_a_seed_gives_the_same_training_through_a_kill_and_a_resume(expected, cls):
+@pytest.mark.full
+def test_a_seed_gives_the_same_training_through_a_kill_and_a_resume(expected):
     def lose_a_node_with_its_group(index):
         if index == 1:
             pid = running.stats()["nodes"][0]["pid"]
@@ -88,19 +89,19 @@ def test_a_seed_gives_the_same_training_through_a_kill_and_a_resume(expected, cl
             until(lambda: running.stats()["restarts"] == 1 and running.stats()["nodes"][0]["state"] == "running")
 
     policy, file = Learner(), io.BytesIO()
-    with on_nodes(cls, 2, policy) as running:
+    with on_nodes(dc.DistributedDataCollector, 2, policy) as running:
         results = train(running, policy, 3, before_batch=lose_a_node_with_its_group)
         torch.save({"policy": policy.state_dict(), "collector": running.state_dict()}, file)
     policy, saved = Learner(), torch.load(io.BytesIO(file.getvalue()))
     policy.load_state_dict(saved["policy"])
-    with on_nodes(cls, 3, policy) as running:
+    with on_nodes(dc.RPCDataCollector, 3, policy) as running:
         running.load_state_dict(saved["collector"])
         results += train(running, policy, BATCHES - 3)
         assert running.stats()["episodes"] == 10 * BATCHES
     assert_same_training(results, expected)
 
 
-@pytest.mark.parametrize("kind", sampled(KINDS, quick=["in-process", "dist-async"]))
+@pytest.mark.parametrize("kind", sampled(ENGINES_AND_ASYNC, quick=["in-process", "dist-async"]))
 def test_a_batch_is_a_padded_row_for_each_episode(kind):
     policy = Const()
     lag = {"max_policy_lag": 2} if "async" in kind else {}

@@ -53,7 +53,7 @@ def act_on_the_goal(td):
     return td.set("action", td["goal", "place"].sum(-1, keepdim=True) * td["scale"][..., None])
 
 
-@pytest.mark.parametrize("kind", sampled(["in-process", "dist-async", "rpc-sync"], quick=["in-process", "dist-async"]))
+@pytest.mark.parametrize("kind", sampled(["in-process", "dist-async", "dist-sync"], quick=["in-process", "dist-async"]))
 def test_other_entries_are_inputs_of_the_policy_and_are_recorded(kind):
     def tasks():
         task = {"goal": {"place": torch.zeros(2)}}  # one dict and one tensor, edited in place
@@ -80,7 +80,9 @@ class Watched:
         return new
 
 
-@pytest.mark.parametrize(("kind", "most_ahead"), [("in-process", 0), ("dist-sync", 0), ("dist-async", 2)])
+@pytest.mark.parametrize(
+    ("kind", "most_ahead"), sampled([("in-process", 0), ("dist-sync", 0), ("dist-async", 2)], [("in-process", 0)])
+)
 def test_endless_tasks_are_drawn_as_needed_and_let_go(kind, most_ahead):
     numbers = itertools.count()
     tasks = ({"seed": number, "options": {"watched": Watched()}} for number in numbers)

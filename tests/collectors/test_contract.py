@@ -1,4 +1,4 @@
-"""One suite over every collector class."""
+"""One suite over the collectors: each class's batch, and everything else once for each engine that can differ."""
 
 import gc
 import random
@@ -11,22 +11,26 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, Tenso
 
 import distcollect as dc
 from tests.fakes import Const, Count, Sampler, Stamped, cartpole, echo, remember
-from tests.helpers import ASYNC, KINDS, SYNC, assert_equal, collect, collector, rows, sampled, streams, until, values
+from tests.helpers import (
+    ENGINES_AND_ASYNC,
+    KINDS,
+    SYNC,
+    assert_equal,
+    collect,
+    collector,
+    rows,
+    sampled,
+    streams,
+    until,
+    values,
+)
 from tests.oracle import Ledger
 
-every_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-def quick_for(*quick, among=KINDS):
-    """Run a test for every kind, but only under `full` for those that are not `quick`."""
-    return pytest.mark.parametrize("kind", sampled(among, quick))
-
-
 # What the loop does cannot depend on the link that carries its fragments.
-loop_option = quick_for("in-process", "dist-async")
+loop_option = pytest.mark.parametrize("kind", sampled(["in-process", "dist-sync", "dist-async"], ["in-process"]))
 
 
-@every_kind
+@pytest.mark.parametrize("kind", KINDS)
 def test_keys_shapes_and_contents(kind):
     [batch] = collect(kind, Count, echo, frames=9)
     assert batch.shape == ((2, 9) if kind in SYNC else (9,)) and batch.names[-1] == "time"
@@ -73,9 +77,8 @@ def test_recurrent_state_crosses_batches_and_clears_at_reset(kind):
         assert values(row, "is_init")[:8] == values(row, "saw")[:8] == [1, 0, 0, 1, 0, 0, 1, 0]
 
 
-@quick_for("multi-sync", among=SYNC)
-def test_split_trajs(kind):
-    [batch] = collect(kind, [lambda: Count(3), lambda: Count(4)], frames=12, split_trajs=True)
+def test_split_trajs():
+    [batch] = collect("dist-sync", [lambda: Count(3), lambda: Count(4)], frames=12, split_trajs=True)
     mask = batch["collector", "mask"]
     assert batch.shape == (7, 4) and mask.sum() == 24 and batch.names[-1] == "time"
     assert len(batch["collector", "traj_ids"][mask].unique()) == 7
@@ -87,7 +90,7 @@ def test_warm_up_has_the_policys_keys(kind):
     policy = Sampler()
     batches = collect(kind, cartpole, policy, frames=40, batches=3, init_random_frames=1)
     [warm_up] = [batch for batch in batches if (batch["collector", "policy_version"] == -1).all()]
-    assert kind in ASYNC or warm_up is batches[0]
+    assert kind == "dist-async" or warm_up is batches[0]
     assert not warm_up["log_prob"].any() and set(values(warm_up, "action")) == {0, 1}
     for batch in batches:
         assert set(batch.keys(True, True)) == set(warm_up.keys(True, True)) and batch["action"].shape == batch.shape
@@ -99,7 +102,7 @@ def test_warm_up_has_the_policys_keys(kind):
         assert batch is warm_up or torch.allclose(batch["log_prob"], expected, atol=1e-5)
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ENGINES_AND_ASYNC)
 def test_ids_follow_episodes_and_no_step_repeats(kind):
     ledger = Ledger()
     with collector(kind, dc.SerialEnv(3, lambda: Stamped(delay=0)), frames=15, batches=12) as running:
@@ -121,7 +124,9 @@ class Picture(Count):
         return np.full((64, 64, 3), self.count, np.uint8)
 
 
-@loop_option
+@pytest.mark.parametrize(
+    "kind", sampled([*ENGINES_AND_ASYNC, "multi-async", "rpc-async"], ["in-process", "dist-async"])
+)
 def test_a_batch_belongs_to_the_user(kind):
     with collector(kind, lambda: Picture(250), frames=20) as running:
         batch = next(running)
@@ -161,6 +166,7 @@ def test_a_seed_gives_the_same_batches_in_every_sync_class(lag):
         assert_equal(first[0], seeded_run("in-process", 7), ignore=[("collector", "traj_ids")])
 
 
+@pytest.mark.full
 def test_all_streams_differ_seeded_or_not():
     runs = torch.stack([seeded_run("dist-sync", seed) for seed in (0, 1, None, None)])
     assert len(runs["observation"][..., 0, :].reshape(16, 4).unique(dim=0)) == 16
@@ -176,6 +182,7 @@ def test_set_seed_works_until_the_first_batch(kind):
             running.set_seed(5)
 
 
+@pytest.mark.full
 def test_factories_and_envs_that_use_global_generators_are_seeded():
     class Global(Count):
         def __init__(self):
@@ -201,7 +208,7 @@ def test_collecting_in_process_leaves_the_callers_generators_alone():
     assert draws(True) == draws(False)
 
 
-@quick_for("in-process", among=["in-process", "dist-async"])
+@pytest.mark.parametrize("kind", sampled(["in-process", "dist-async"], ["in-process"]))
 @pytest.mark.parametrize(("exploration", "varies"), [({}, True), ({"exploration_type": "mean"}, False)])
 def test_exploration_is_random_by_default(kind, exploration, varies):
     policy = TensorDictSequential(
@@ -211,7 +218,7 @@ def test_exploration_is_random_by_default(kind, exploration, varies):
     assert bool(collect(kind, Count, policy, frames=5, **exploration)[0]["action"].any()) == varies
 
 
-@quick_for("in-process", "multi-sync", "rpc-async")
+@pytest.mark.parametrize("kind", sampled(ENGINES_AND_ASYNC, ["in-process", "dist-async"]))
 def test_call_env_reaches_every_env(kind):
     with collector(kind, dc.SerialEnv(2, Count), frames=12, create_env_kwargs=None) as running:
         envs = 2 if kind == "in-process" else 4
@@ -222,21 +229,19 @@ def test_call_env_reaches_every_env(kind):
         assert running.call_env("length") == [2] * envs
 
 
-@pytest.mark.parametrize(
-    "cls", [dc.DistributedDataCollector, pytest.param(dc.RPCDataCollector, marks=pytest.mark.full)]
-)
-@pytest.mark.parametrize(
-    ("sync", "workers", "node_class", "shape"),
-    [
-        (True, 1, None, (2, 3, 8)),
-        (True, 1, dc.MultiSyncDataCollector, (2, 1, 3, 8)),
-        (True, 2, None, (2, 2, 3, 4)),
-        (True, 2, "async", (2, 3, 8)),
-        (False, 1, "single", (3, 16)),
-        (False, 2, "sync", (2, 3, 8)),
-        (False, 2, dc.MultiaSyncDataCollector, (3, 16)),
-    ],
-)
+TOPOLOGIES = [
+    (False, 2, "sync", (2, 3, 8)),
+    (True, 2, None, (2, 2, 3, 4)),
+    (True, 2, "async", (2, 3, 8)),
+    (True, 1, None, (2, 3, 8)),
+    (True, 1, dc.MultiSyncDataCollector, (2, 1, 3, 8)),
+    (False, 1, "single", (3, 16)),
+    (False, 2, dc.MultiaSyncDataCollector, (3, 16)),
+]
+CASES = [*((dc.DistributedDataCollector, *each) for each in TOPOLOGIES), (dc.RPCDataCollector, *TOPOLOGIES[2])]
+
+
+@pytest.mark.parametrize(("cls", "sync", "workers", "node_class", "shape"), sampled(CASES, quick=CASES[:2]))
 def test_topologies(cls, sync, workers, node_class, shape):
     ledger, seen = Ledger(), set()
     options = {"sync": sync, "num_workers_per_collector": workers, "collector_class": node_class, "launcher": "mp"}

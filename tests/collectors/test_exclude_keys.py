@@ -48,7 +48,7 @@ def test_all_else_stays_as_it_is(keys, options):
     assert reduced_log == whole_log and whole_log[0]["return"] == 3
 
 
-@pytest.mark.parametrize("kind", sampled(["dist-sync", "multi-sync", "rpc-sync"], quick=["dist-sync"]))
+@pytest.mark.parametrize("kind", sampled(["dist-sync", "multi-sync"], quick=["dist-sync"]))
 def test_what_is_excluded_is_not_sent_and_recurrent_state_is_sent_once(kind):
     def wide_memory(td):
         memory = td.get("memory", torch.zeros(1000))

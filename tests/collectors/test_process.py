@@ -43,7 +43,8 @@ else:
 """
 
 
-@pytest.mark.parametrize("ending", sampled(["kill", "interrupt", "exit"], quick=["kill"]))
+@pytest.mark.full
+@pytest.mark.parametrize("ending", ["kill", "interrupt", "exit"])
 def test_however_the_learner_ends_nothing_remains(ending):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with started([sys.executable, "-c", LEARNER, ending], start_new_session=True, **pipes) as learner:
@@ -93,7 +94,7 @@ print(len(family), [process for process in family if process.is_running()])
     assert python("script.py").stdout == "2 []\n"
 
 
-@pytest.mark.parametrize("kind", ["multi-sync", "dist-async", "rpc-async"])
+@pytest.mark.parametrize("kind", sampled(["multi-sync", "dist-async", "rpc-async"], quick=["dist-async"]))
 def test_a_dropped_collector_frees_its_processes_threads_and_files(kind):
     def usage():
         gc.collect()

@@ -38,6 +38,7 @@ def usr1():
     signal.signal(signal.SIGUSR1, before)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("kind", "lag"), [("always-sync", 0), ("rpc-sync", 1)])
 def test_a_run_that_polls_equals_one_that_does_not(kind, lag):
     def run(take):

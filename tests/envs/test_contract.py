@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import distcollect as dc
 from tests.fakes import Count, CountTD, ObjectCounter, Wordy, echo, objects, remember
-from tests.helpers import KINDS, collect, rows, sampled, values
+from tests.helpers import collect, rows, sampled, values
 
 
 def makers(lengths, cls=Count):
@@ -73,7 +73,7 @@ def back_ends(names):
     ("name", "kind"),
     sampled(
         list(itertools.product(ALL, ["in-process", "dist-sync"])),
-        [*((name, "in-process") for name in ALL), *((name, "dist-sync") for name in ("serial", "parallel", "uneven"))],
+        [*((name, "in-process") for name in ALL), *((name, "dist-sync") for name in ("parallel", "uneven"))],
     ),
 )
 def test_episode_ends_keep_the_final_observation(name, kind):
@@ -161,7 +161,9 @@ WORDY = {
     ("name", "kind"),
     [
         *((name, "in-process") for name in WORDY),
-        *sampled([("parallel", k) for k in KINDS[1:]], [("parallel", "dist-async")]),
+        *sampled(
+            [("parallel", kind) for kind in ("multi-sync", "dist-sync", "dist-async")], [("parallel", "dist-async")]
+        ),
     ],
 )
 def test_objects_arrive_intact(name, kind):

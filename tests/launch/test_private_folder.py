@@ -19,7 +19,7 @@ from distcollect.launch.submitit import SubmititLauncher
 from distcollect.node import program as node
 from distcollect.util import private_folder
 from tests.fakes import Count
-from tests.helpers import collector, until, values
+from tests.helpers import collector, sampled, until, values
 from tests.transport.test_strangers import Marker
 
 
@@ -62,7 +62,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@every_swap
+@pytest.mark.parametrize("swap", sampled([writable, link, our_notes, another_run, anothers], quick=[link]))
 def test_a_run_puts_nothing_in_a_swapped_folder_and_goes_on_once_its_own_is_back(swap, caplog):
     with collector("dist-sync", Count, frames=3) as running:
         next(running)
@@ -141,6 +141,7 @@ def test_a_purged_name_is_written_again():
     assert name.read_text() == name.parent.name
 
 
+@pytest.mark.full
 def test_the_secret_stays_private_when_the_logs_are_opened_to_a_colleague(caplog):
     with collector("dist-sync", [Count], frames=3) as running:
         next(running)

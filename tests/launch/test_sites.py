@@ -23,6 +23,7 @@ from tests.fakes import Count
 from tests.helpers import collector, python, until, values, workers_alive
 
 
+@pytest.mark.full
 def test_a_node_imports_nothing_from_a_working_folder_that_is_not_on_the_scripts_path():
     for name in ("zstandard", "signal", "pkgutil", "torch", "pickle"):
         Path(f"{name}.py").write_text("open('imported', 'w')")
@@ -150,6 +151,7 @@ def limit(monkeypatch):
     return limit
 
 
+@pytest.mark.full
 def test_nodes_past_the_limit_come_when_there_is_room(limit, caplog):
     with collector("dist-sync", [Count] * 5, frames=3, min_nodes=2) as running:
         assert values(next(running), "observation") == [1, 2, 3] * 5

@@ -13,16 +13,15 @@ import torch
 import distcollect as dc
 from distcollect.data import plain
 from tests.episode_fakes import Dice
-from tests.helpers import collector, sampled, until, values
+from tests.helpers import collector, until, values
 
 
 def bonuses(batch):
     return {reward // 100 * 100 for reward in values(batch, "next", "reward")}
 
 
-@pytest.mark.parametrize("kind", sampled(["dist-async", "rpc-async"], quick=["dist-async"]))
-def test_a_configuration_reaches_replacements_added_nodes_and_a_resume(kind):
-    with collector(kind, Dice, frames=6) as running:
+def test_a_configuration_reaches_replacements_added_nodes_and_a_resume():
+    with collector("dist-async", Dice, frames=6) as running:
         assert running.configure_env("set_bonus", 100) == [100, 100]
         os.kill(running.stats()["nodes"][1]["pid"], signal.SIGKILL)
         until(lambda: running.stats()["restarts"])  # before the replacement has joined
@@ -36,8 +35,8 @@ def test_a_configuration_reaches_replacements_added_nodes_and_a_resume(kind):
             assert bonuses(batch) == {200}
             seen.update(values(batch, "collector", "worker_id"))
         torch.save(running.state_dict(), file := io.BytesIO())
-    for other_kind in ("in-process", kind):
-        with collector(other_kind, Dice, frames=6) as running:
+    for kind in ("in-process", "dist-async"):
+        with collector(kind, Dice, frames=6) as running:
             running.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
             assert bonuses(next(running)) == {200}
 

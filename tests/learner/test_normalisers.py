@@ -242,7 +242,13 @@ def rewarded_by_its_count():
 @pytest.mark.parametrize(
     ("kind", "split_trajs"),
     sampled(
-        [("in-process", True), ("multi-sync", False), ("multi-async", True), ("dist-sync", True), ("rpc-async", False)],
+        [
+            ("in-process", True),
+            ("multi-sync", False),
+            ("multi-async", True),
+            ("dist-sync", True),
+            ("dist-async", False),
+        ],
         quick=[("in-process", True), ("multi-sync", False)],
     ),
 )

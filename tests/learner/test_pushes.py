@@ -15,7 +15,7 @@ from torch import nn
 
 from distcollect.supervise.handover import HandoverClock
 from tests.fakes import Const, Count
-from tests.helpers import KINDS, collector, rows, sampled, until, values
+from tests.helpers import ENGINES_AND_ASYNC, collector, rows, sampled, until, values
 
 BALLAST_BYTES = 1_000_000
 
@@ -83,7 +83,7 @@ class Trainer:
         self.until(lambda: sum(acted[-1] > version for acted in self.acted.values()) == workers)
 
 
-@pytest.mark.parametrize("kind", sampled(KINDS, quick=["in-process", "multi-sync", "dist-sync"]))
+@pytest.mark.parametrize("kind", sampled(ENGINES_AND_ASYNC, quick=["in-process", "dist-sync"]))
 def test_a_push_undoes_what_the_policy_did_to_itself(kind):
     policy = Shows()
     with collector(kind, Count, policy, frames=2) as running:
@@ -101,6 +101,7 @@ def test_a_push_that_changes_nothing_still_undoes_it_and_nothing_else_does(kind)
         assert values(next(running), "shown")[:4] == [1, 2, 3, 0] and running.policy_version == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("workers", [1, 2], ids=["nodes", "workers of a node"])
 def test_one_that_skipped_versions_gets_what_changed_in_them(workers):
     policy = Shows()
@@ -115,8 +116,8 @@ def test_one_that_skipped_versions_gets_what_changed_in_them(workers):
 @pytest.mark.parametrize(
     ("kind", "workers", "has_factory"),
     sampled(
-        [(kind, workers, has) for kind in ("dist-sync", "rpc-async") for workers in (1, 2) for has in (False, True)],
-        quick=[("dist-sync", 1, True), ("dist-sync", 2, False)],
+        [*(("dist-sync", workers, has) for workers in (1, 2) for has in (False, True)), ("rpc-async", 2, False)],
+        quick=[("dist-sync", 1, True)],
     ),
 )
 def test_a_replaced_node_or_worker_gets_every_tensor(kind, workers, has_factory):
@@ -134,6 +135,7 @@ def test_a_replaced_node_or_worker_gets_every_tensor(kind, workers, has_factory)
         assert victim not in running.call_env("pid")
 
 
+@pytest.mark.full
 def test_a_successor_gets_every_tensor(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "distcollect")
     policy = Shows()

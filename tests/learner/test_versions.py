@@ -3,14 +3,14 @@ import torch
 from tensordict import TensorDict
 
 from tests.fakes import Const, Count, echo
-from tests.helpers import ASYNC, KINDS, SYNC, collector, sampled, values
+from tests.helpers import ENGINES_AND_ASYNC, SYNC, collector, sampled, values
 
 
 def acted(batch):
     return set(values(batch, "action"))
 
 
-@pytest.mark.parametrize("kind", ["dist-sync", "rpc-sync"])
+@pytest.mark.parametrize("kind", sampled(["dist-sync", "rpc-sync"], quick=["rpc-sync"]))
 def test_a_push_reaches_every_worker_of_every_node(kind):
     policy = Const(1.0)
     with collector(kind, Count, policy, frames=4, num_workers_per_collector=2) as running:
@@ -21,9 +21,7 @@ def test_a_push_reaches_every_worker_of_every_node(kind):
     assert batch.shape == (2, 2, 2) and acted(batch) == {2} and set(values(batch, "collector", "policy_version")) == {1}
 
 
-@pytest.mark.parametrize(
-    "kind", sampled([kind for kind in KINDS if kind != "always-sync"], quick=["in-process", "dist-sync", "rpc-async"])
-)
+@pytest.mark.parametrize("kind", sampled(ENGINES_AND_ASYNC, quick=["in-process", "dist-async"]))
 def test_weights_change_only_by_a_push(kind):
     policy = Const(0.0)
     with collector(kind, Count, policy, frames=2) as running:
@@ -42,15 +40,11 @@ def test_weights_change_only_by_a_push(kind):
 @pytest.mark.parametrize(
     ("kind", "lag"),
     sampled(
-        [(kind, lag) for kind in (*SYNC, *ASYNC) for lag in (0, 1, 3)],
-        quick=[
-            ("dist-sync", 0),
-            ("rpc-sync", 1),
-            ("multi-sync", 3),
-            ("multi-async", 0),
-            ("dist-async", 1),
-            ("rpc-async", 3),
+        [
+            *((kind, lag) for kind in ("dist-sync", "dist-async") for lag in (0, 1, 3)),
+            *[("multi-sync", 3), ("multi-async", 0), ("always-sync", 1), ("rpc-async", 3)],
         ],
+        quick=[("dist-sync", 0), ("multi-sync", 3), ("dist-async", 1)],
     ),
 )
 def test_the_stamp_is_the_version_that_acted_and_lag_is_bounded(kind, lag):
@@ -115,6 +109,7 @@ def test_a_push_that_can_change_nothing_warns():
         running.update_policy_weights_()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["multi-sync", "dist-sync", "rpc-sync"])
 def test_large_weights_arrive_whole(kind):
     class Summing(Const):

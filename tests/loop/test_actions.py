@@ -6,7 +6,7 @@ import torch
 
 import distcollect as dc
 from tests.fakes import Count
-from tests.helpers import collect, episode_collector, values
+from tests.helpers import collect, episode_collector, on_nodes_if_full, values
 
 both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 
@@ -26,7 +26,7 @@ def test_too_few_or_too_many_scores_are_refused(kind):
             collect(kind, [lambda: gymnasium.make("Acrobot-v1")], torch.nn.Linear(6, scores), frames=1)
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("bad", [0.9, 3.0, -1.0, float("nan"), float("inf")])
 def test_one_float_is_an_index_on_every_step_and_in_every_row(kind, bad):
     def policy(td):
@@ -38,7 +38,7 @@ def test_one_float_is_an_index_on_every_step_and_in_every_row(kind, bad):
         collect(kind, [dc.SerialEnv(2, PaysItsAction)], policy, frames=6)
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("spec", [dc.BoundedTensorSpec(-1, 1, shape=(1,)), dc.OneHotDiscreteTensorSpec(2)])
 def test_a_random_policy_whose_spec_does_not_fit_draws_from_the_envs(spec, kind, caplog, recwarn):
     batches = collect(kind, PaysItsAction, dc.RandomPolicy(spec), frames=30, batches=2, seed=0)

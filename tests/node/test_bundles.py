@@ -14,7 +14,7 @@ from distcollect.node.bundler import SMALL_FRAGMENT, Bundler
 from distcollect.transport.control import Control
 from distcollect.transport.messages import Bundle, Collect, Credits, Joined, LearnedLimits, Lost, Parcel, Reply
 from tests.fakes import Const, Count, Sampler, Stamped, Wordy, cartpole
-from tests.helpers import assert_equal, collector, rows, sampled, until, values
+from tests.helpers import assert_equal, collector, rows, until, values
 
 
 def credit(worker, serial, batch):
@@ -141,7 +141,8 @@ def test_in_any_schedule_events_keep_their_order_and_none_waits_once_all_credits
                 assert [each for item in sent for each in (item if isinstance(item, list) else [item])] == emitted
 
 
-@pytest.mark.parametrize("kind", sampled(["dist-sync", "rpc-sync"], quick=["dist-sync"]))
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["dist-sync", "rpc-sync"])
 def test_a_node_gets_one_message_and_sends_one_and_the_batches_are_those_of_single_workers(kind, monkeypatch):
     messages, send, receive = [], Control.send, Control.receive
     monkeypatch.setattr(Control, "send", lambda self, message: (messages.append(message), send(self, message))[1])
@@ -181,6 +182,7 @@ def test_a_batch_comes_although_the_worker_that_its_node_waits_for_is_killed():
     assert batch["observation"][0, [0, 2], 0, 1].tolist() == [4, 4]  # the fragments that had waited
 
 
+@pytest.mark.full
 def test_the_workers_of_a_node_keep_no_copy_of_the_weights():
 
     policy = Const()

@@ -50,7 +50,8 @@ ENDS = [
 ]
 
 
-@pytest.mark.parametrize(("end", "workers", "is_parallel"), sampled(ENDS, quick=ENDS[:2]))
+@pytest.mark.full
+@pytest.mark.parametrize(("end", "workers", "is_parallel"), ENDS)
 def test_training_goes_on_while_a_worker_that_ends_closes_its_env(end, workers, is_parallel, monkeypatch, caplog):
     monkeypatch.setattr(shutdown, "STOP_SECONDS", 100)
     monkeypatch.setattr(LocalLauncher, "has_time_limits", end == "hands over")
@@ -75,6 +76,7 @@ def test_training_goes_on_while_a_worker_that_ends_closes_its_env(end, workers, 
     assert "close()" not in caplog.text and running.stats()["restarts"] == 1
 
 
+@pytest.mark.full
 def test_a_shutdown_waits_for_a_node_that_is_still_closing(monkeypatch):
     monkeypatch.setattr(shutdown, "STOP_SECONDS", 100)
     with collector("dist-sync", [Films], frames=3) as running:
@@ -214,7 +216,7 @@ def solvers():
                 os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("is_parallel", [False, True])
+@pytest.mark.parametrize("is_parallel", sampled([False, True], quick=[False]))
 def test_an_envs_programs_end_with_their_worker_and_no_others_do(is_parallel, solvers):
     factory = dc.ParallelEnv(1, Solves) if is_parallel else Solves
     with started(SLEEP, start_new_session=True) as scripts_own:

@@ -122,7 +122,8 @@ class Compiles(Count):
         return super().step(action)
 
 
-@pytest.mark.parametrize("workers", sampled([1, 2], quick=[2]))
+@pytest.mark.full
+@pytest.mark.parametrize("workers", [1, 2])
 def test_a_first_call_only_draws_warnings_until_another_has_finished(workers, monkeypatch, caplog):
     monkeypatch.setattr(waiting, "_FIRST_NOTICE", 0.5)
 
@@ -156,6 +157,7 @@ def test_the_first_call_of_the_policy_after_the_warm_up_may_compile(caplog):
     assert values(batch, "action") == [4, 5, 6] and not losses(caplog)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("batch", "where"),
     [(dc.SerialEnv, IN_THIS_FILE), (dc.ParallelEnv, f"of env 1 of a ParallelEnv {IN_THIS_FILE}")],
@@ -182,6 +184,7 @@ def test_many_short_calls_and_a_stopped_process_are_not_stuck(caplog):
     assert not losses(caplog)
 
 
+@pytest.mark.full
 def test_a_call_of_the_envs_method_is_compared_with_others_of_its_name(caplog):
     with collector("multi-sync", impatient(lambda: Hangs("work", 2)), frames=3, **OFTEN) as running:
         assert running.call_env("work") == ["done", "done"]
@@ -190,6 +193,7 @@ def test_a_call_of_the_envs_method_is_compared_with_others_of_its_name(caplog):
     assert re.search(rf"stuck in the env's work\(\) {IN_THIS_FILE}", losses(caplog)[0])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("goes_on", [False, True])
 def test_max_frames_per_traj_is_advised_only_for_an_episode_that_goes_on(goes_on, monkeypatch, caplog):
     monkeypatch.setattr(waiting, "_FIRST_NOTICE", 0.3)

@@ -11,7 +11,7 @@ from torch import nn
 
 import distcollect as dc
 from tests.fakes import Const, Count
-from tests.helpers import KINDS, collector, sampled, until, values
+from tests.helpers import ENGINES_AND_ASYNC, collector, sampled, until, values
 
 BOTH = ["in-process", "dist-sync"]
 
@@ -42,7 +42,7 @@ def drawn_base(seed=None):
         return acted(next(running))
 
 
-@pytest.mark.parametrize("kind", sampled(KINDS, quick=["in-process", "multi-sync", "dist-async"]))
+@pytest.mark.parametrize("kind", sampled(ENGINES_AND_ASYNC, quick=["in-process", "dist-async"]))
 def test_all_workers_build_one_policy_and_the_learner_supplies_a_part(kind):
     base, policy = drawn_base(seed=3), adapter(0.25)
     policy.lock = threading.Lock()

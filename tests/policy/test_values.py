@@ -18,7 +18,7 @@ from torch import nn
 
 import distcollect as dc
 from tests.fakes import Const, Count, cartpole
-from tests.helpers import collector, sampled, values
+from tests.helpers import collector, on_nodes_if_full, sampled, values
 from tests.policy import imported
 
 both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
@@ -150,7 +150,7 @@ PLACES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("place", PLACES)
 def test_a_push_and_a_checkpoint_carry_a_changed_value(place, kind):
     policy, change = PLACES[place]()
@@ -207,7 +207,7 @@ def test_a_value_keeps_its_type_in_a_push_and_in_a_checkpoint(kind):
 @pytest.mark.parametrize(
     ("kind", "options"),
     sampled(
-        [("in-process", {}), ("dist-sync", {"num_workers_per_collector": 2}), ("rpc-sync", {}), ("multi-sync", {})],
+        [("in-process", {}), ("dist-sync", {"num_workers_per_collector": 2}), ("multi-sync", {})],
         quick=[("in-process", {}), ("dist-sync", {"num_workers_per_collector": 2})],
     ),
 )

@@ -170,7 +170,7 @@ def assert_adds_up(log, batches):
     return lengths.keys() - {each["traj_id"] for each in log}
 
 
-@pytest.mark.parametrize("kind", sampled(["dist-sync", "dist-async", "rpc-async"], quick=["dist-async"]))
+@pytest.mark.parametrize("kind", sampled(["dist-sync", "dist-async"], quick=["dist-async"]))
 def test_each_episode_is_logged_once_through_lost_nodes(kind):
     batches, log = [], []
     with collector(kind, lambda: dc.SerialEnv(2, lambda: Dice((13, 1001))), frames=10, seed=0) as running:

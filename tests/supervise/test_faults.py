@@ -17,7 +17,7 @@ from distcollect.launch.local import LocalLauncher
 from distcollect.transport.links.gloo import GlooLink
 from distcollect.util import waiting
 from tests.fakes import Breaks, Const, Count, Stamped, cartpole, echo
-from tests.helpers import KINDS, collect, collector, sampled, until, values, workers_alive
+from tests.helpers import ENGINES, collect, collector, sampled, until, values, workers_alive
 from tests.oracle import Ledger
 
 
@@ -28,7 +28,7 @@ def broken(*_):
 @pytest.mark.parametrize(
     ("kind", "workers"),
     sampled(
-        [*((kind, 1) for kind in KINDS), ("dist-async", 2), ("rpc-sync", 2)],
+        [*((kind, 1) for kind in ENGINES), ("dist-async", 2)],
         quick=[("in-process", 1), ("dist-async", 2)],
     ),
 )
@@ -43,7 +43,7 @@ def test_an_error_in_user_code_is_raised_with_its_traceback(kind, workers, facto
         next(collector(kind, factory, policy, frames=20, **options))
     assert "was lost" not in caplog.text, "the error was noticed only through a timeout"
     assert not workers_alive()
-    if kind.startswith(("dist", "rpc")):
+    if kind.startswith("dist"):
         assert "ZeroDivisionError" in caught.value.log.read_text()
 
 
@@ -51,7 +51,8 @@ def running_nodes(running):
     return [node["pid"] for node in running.stats()["nodes"] if node["state"] == "running"]
 
 
-@pytest.mark.parametrize("kind", sampled(["dist-sync", "dist-async", "rpc-sync", "rpc-async"], quick=["dist-async"]))
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["dist-sync", "dist-async", "rpc-sync"])
 def test_every_kind_of_loss_is_recovered_from(kind, caplog):
     faults = {
         "worker": lambda node, worker: os.kill(worker, signal.SIGKILL),
@@ -89,7 +90,7 @@ def test_every_kind_of_loss_is_recovered_from(kind, caplog):
     assert not workers_alive()
 
 
-@pytest.mark.parametrize("kind", sampled(["multi-sync", "multi-async", "dist-sync", "rpc-async"], quick=["multi-sync"]))
+@pytest.mark.parametrize("kind", sampled(["multi-sync", "dist-async"], quick=["multi-sync"]))
 def test_the_only_node_and_a_parallel_envs_process_are_replaced(kind):
     ledger = Ledger()
     with collector(kind, [dc.ParallelEnv(2, Stamped)], frames=10, batches=12) as running:
@@ -121,7 +122,7 @@ class Dies(Count):
         os._exit(3)
 
 
-@pytest.mark.parametrize(("restarts", "workers"), [(0, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize(("restarts", "workers"), sampled([(0, 1), (2, 1), (1, 2)], quick=[(0, 1)]))
 def test_spent_restarts_raise_with_the_history(restarts, workers):
     with pytest.raises(dc.WorkerError, match=f"(?s)node 0 .*max_restarts={restarts} is spent.*Log: ") as caught:
         collect("dist-sync", [Dies], frames=2, max_restarts=restarts, num_workers_per_collector=workers)
@@ -129,7 +130,7 @@ def test_spent_restarts_raise_with_the_history(restarts, workers):
     assert not workers_alive()
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", sampled([1, 2], quick=[1]))
 def test_a_node_warned_of_its_time_limit_finishes_its_fragment(workers, caplog):
     class Gated(Stamped):
         def step(self, action):
@@ -148,6 +149,7 @@ def test_a_node_warned_of_its_time_limit_finishes_its_fragment(workers, caplog):
     assert names[0] == names[1] and names[1].isdisjoint(names[2]) and "time limit" in caplog.text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("number", "reason"), [(signal.SIGUSR2, "time limit"), (signal.SIGTERM, "connection closed")])
 def test_an_idle_node_acts_on_a_signal_that_did_not_wake_it(number, reason, caplog):
     """A signal that comes just before a wait does not end the wait. Nor does one that another thread takes."""
@@ -204,12 +206,14 @@ def test_min_nodes_starts_without_a_late_node():
             running.add_nodes(1)
 
 
+@pytest.mark.full
 def test_a_long_wait_says_what_it_waits_for(monkeypatch, caplog):
     monkeypatch.setattr(waiting, "_FIRST_NOTICE", 0.3)
     collect("dist-sync", [Count, lambda: Count(delay=1)], frames=1)
     assert any("for a batch: node 1 (job" in line and line.endswith("is collecting") for line in caplog.messages)
 
 
+@pytest.mark.full
 def test_a_parallel_env_names_the_env_that_it_waits_for(monkeypatch, caplog):
     with contextlib.closing(dc.ParallelEnv(2, Count, [{}, {"delay": 1}])) as env:
         env.reset()
@@ -218,6 +222,7 @@ def test_a_parallel_env_names_the_env_that_it_waits_for(monkeypatch, caplog):
     assert re.search(r"for env 1 of a ParallelEnv to finish its step at \S+fakes.py:\d+ in step", caplog.text)
 
 
+@pytest.mark.full
 def test_ctrl_c_ends_a_parallel_env_that_never_returns():
     with contextlib.closing(dc.ParallelEnv(2, Count, [{}, {"delay": 1e6}])) as env:
         td = env.reset().set("action", env.action_spec.zero())
@@ -277,6 +282,7 @@ def test_a_loss_or_shutdown_in_the_middle_of_a_transfer(kind):
     assert threading.active_count() == threads
 
 
+@pytest.mark.full
 def test_a_link_that_stalls_while_heartbeats_go_on(caplog):
     def mute_the_first_time():
         if not Path("muted").exists():
@@ -288,6 +294,7 @@ def test_a_link_that_stalls_while_heartbeats_go_on(caplog):
     assert values(batch, "observation") == [1, 2, 3] and "its data link stalled" in caplog.text
 
 
+@pytest.mark.full
 def test_a_factory_may_hold_the_gil():
     def make():
         ctypes.PyDLL(None).sleep(2)
@@ -299,6 +306,7 @@ def test_a_factory_may_hold_the_gil():
     ]
 
 
+@pytest.mark.full
 def test_refused_replacements_and_time_limits_do_not_spend_restarts(monkeypatch, caplog):
     start, refusals = LocalLauncher.start, iter([True])
 

@@ -47,6 +47,7 @@ class DiesInSecondFragment(Stamped):
         return super().step(action)
 
 
+@pytest.mark.full
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize(("nodes", "workers"), [(2, 1), (1, 2)])
 def test_fragments_that_are_dropped_do_not_clear_the_count_of_restarts(nodes, workers):
@@ -65,6 +66,7 @@ def test_fragments_that_are_dropped_do_not_clear_the_count_of_restarts(nodes, wo
     assert running.stats()["restarts"] <= 4
 
 
+@pytest.mark.full
 def test_a_node_leaves_at_its_time_limit_after_a_worker_died_during_a_push(caplog):
     policy = Const()
     policy.register_buffer("ballast", torch.zeros(20_000_000))
@@ -124,12 +126,14 @@ def test_no_kind_of_node_takes_more_descriptors_than_are_reserved(kind):
         assert psutil.Process().num_fds() - before <= 2 * fleet._DESCRIPTORS_PER_NODE
 
 
+@pytest.mark.full
 def test_a_learner_that_is_paused_just_after_the_constructor_costs_no_restart():
     with collector("dist-sync", Count, frames=3, startup_timeout=3, heartbeat_timeout=1, max_restarts=0) as running:
         pause_this_process(3.5)
         assert values(next(running), "observation") == [1, 2, 3] * 2
 
 
+@pytest.mark.full
 def test_a_node_waits_for_a_listener_that_is_paused(monkeypatch):
     monkeypatch.setattr(listener, "_PATIENCE", 0.05)
     serve, admitted = listener.Listener._serve, []
@@ -171,6 +175,7 @@ def test_a_learner_that_is_paused_amid_large_fragments_costs_no_restart(kind):
             ]
 
 
+@pytest.mark.full
 def test_a_replacements_worker_that_dies_before_it_connects_is_another_loss(monkeypatch):
     # A node runs `Fleet` as the learner does, with workers that start as these do.
     start = fleet.Fleet._start
@@ -190,6 +195,7 @@ def test_a_replacements_worker_that_dies_before_it_connects_is_another_loss(monk
         assert values(next(running), "observation") == [1, 2, 3]
 
 
+@pytest.mark.full
 def test_a_run_goes_on_while_its_log_folder_is_unusable(caplog):
     ledger = Ledger()
     with collector("dist-sync", Stamped, frames=5, log_dir="logs") as running:
@@ -264,9 +270,9 @@ class Flaky(Stamped):
     ("kind", "factory", "options"),
     [
         ("dist-sync", Flaky, {}),
-        ("dist-async", Flaky, {"launcher": "submitit"}),
-        ("rpc-async", dc.SerialEnv(2, Flaky), {}),
-        ("multi-async", dc.ParallelEnv(2, Flaky), {}),
+        pytest.param("dist-async", Flaky, {"launcher": "submitit"}, marks=pytest.mark.full),
+        pytest.param("rpc-async", dc.SerialEnv(2, Flaky), {}, marks=pytest.mark.full),
+        pytest.param("multi-async", dc.ParallelEnv(2, Flaky), {}, marks=pytest.mark.full),
     ],
     ids=["single", "own process", "serial", "parallel"],
 )

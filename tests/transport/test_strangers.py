@@ -16,7 +16,7 @@ from distcollect.transport import listener, messages
 from distcollect.transport.control import Control, TooLarge
 from distcollect.transport.stream import Stream
 from tests.fakes import Const, Count, Stamped
-from tests.helpers import collector, until, values
+from tests.helpers import collector, sampled, until, values
 from tests.oracle import Ledger
 from tests.transport import stranger
 
@@ -47,6 +47,7 @@ def listening(pids):
     return {each.laddr for each in found if each.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.full
 def test_strangers_are_dropped_unread_and_delay_nobody():
     ledger = Ledger()
     with collector("dist-async", [Stamped], frames=5) as running, collector("dist-async", [Count], frames=1) as other:
@@ -152,8 +153,11 @@ def test_once_its_links_are_up_a_run_can_be_called_on_its_control_ports_alone(ki
 @pytest.mark.parametrize("is_sealed", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("kind", "manner"),
-    [(kind, manner) for kind in ("dist-sync", "rpc-sync") for manner in ("silence", "hang-up", "noise")]
-    + [("dist-sync", "gloo"), ("rpc-sync", "agent")],
+    sampled(
+        [(kind, manner) for kind in ("dist-sync", "rpc-sync") for manner in ("silence", "hang-up", "noise")]
+        + [("dist-sync", "gloo"), ("rpc-sync", "agent")],
+        quick=[("dist-sync", "gloo"), ("rpc-sync", "agent")],
+    ),
 )
 def test_a_stranger_who_calls_each_port_first_gets_nothing(kind, manner, is_sealed, monkeypatch, request):
     real_process = forkserver.Process

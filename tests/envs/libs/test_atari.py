@@ -43,6 +43,7 @@ def test_palette_indices_give_the_same_pixels(name):
     assert ours[1][0]["info"]["episode_frame_number"] > 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("policy", [None, first_action])
 def test_screens_that_are_drawn_into_the_tape_are_the_same(policy):
     options = {"frameskip": 1, "max_num_frames_per_episode": 70}

@@ -96,8 +96,9 @@ def test_bad_actions_are_refused(action, space, message):
 @pytest.mark.parametrize(
     ("name", "kind"),
     sampled(
-        [(name, kind) for name in ("CartPole-v1", "ALE/Pong-v5") for kind in ("in-process", "dist-sync", "rpc-async")],
-        [("CartPole-v1", "in-process"), ("CartPole-v1", "dist-sync"), ("ALE/Pong-v5", "dist-sync")],
+        [(name, kind) for name in ("CartPole-v1", "ALE/Pong-v5") for kind in ("in-process", "dist-sync")]
+        + [("ALE/Pong-v5", "rpc-async")],
+        [("CartPole-v1", "in-process"), ("CartPole-v1", "dist-sync")],
     ),
 )
 def test_batches_equal_a_plain_loop(name, kind):
@@ -219,7 +220,7 @@ def test_atari_vector_env_equals_the_library(mode):
     assert batch["next", "done"].sum() >= 4
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "ALE/Breakout-v5"])
+@pytest.mark.parametrize("name", sampled(["CartPole-v1", "Pendulum-v1", "ALE/Breakout-v5"], ["CartPole-v1"]))
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
 def test_the_copy_of_an_env_that_has_taken_steps_gives_the_same_episodes(name, duplicate):
     def episode(env):

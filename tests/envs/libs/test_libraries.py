@@ -182,12 +182,11 @@ def test_the_common_contract(make):
             assert torch.equal(row["next", key][:2], row[key][1:3])
 
 
-@pytest.mark.parametrize("kind", ["dist-sync", "rpc-sync"])
-def test_minigrid_missions(kind):
+def test_minigrid_missions():
     def make():
         return SeedSpy(gymnasium.make("minigrid:MiniGrid-Fetch-5x5-N2-v0", max_steps=5))
 
-    with collector(kind, make, frames=30, seed=0) as running:
+    with collector("dist-sync", make, frames=30, seed=0) as running:
         batch, seeds = next(running), running.call_env("seed_used")
     for row, seed in zip(batch, seeds, strict=True):
         env = make()

@@ -12,13 +12,13 @@ import pytest
 from distcollect.transport.links.base import LinkSettings
 from distcollect.transport.links.table import LINKS
 from distcollect.transport.messages import Parcel
-from tests.helpers import alive, until
+from tests.helpers import alive, sampled, until
 from tests.transport.links.ends import PATIENCE, in_thread, message, payload, receive, stop_after_rendezvous
 
 KINDS = [*LINKS, "sealed gloo", "sealed rpc"]
-every_link = pytest.mark.parametrize("kind", KINDS)
+every_link = pytest.mark.parametrize("kind", sampled(KINDS, quick=["shm", "gloo", "sealed rpc"]))
 # Shared memory has no set-up, and its calls never wait.
-every_link_that_waits = pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "shm"])
+every_link_that_waits = pytest.mark.parametrize("kind", sampled([kind for kind in KINDS if kind != "shm"], ["gloo"]))
 BROKEN = (OSError, RuntimeError)
 SIZES = [1, 5_000_000, 1 << 14, (1 << 14) + 1, 0, 300_000, 7]
 

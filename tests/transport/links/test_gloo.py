@@ -50,6 +50,7 @@ def test_a_kernel_that_lists_no_entries_of_an_epoll_gets_a_relay(kind, make_pair
     assert_echoes(make_pair(kind, see_no_epoll_entries).open(), size=5_000_000)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name", ["TORCH_GLOO_LAZY_INIT", pytest.param("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER", marks=pytest.mark.full)]
 )

@@ -1,0 +1,18 @@
+"""The fork server of a test process. It has imported the libraries that nearly every test's workers need.
+
+Each worker would otherwise spend most of its life on them. Scripts and cluster jobs start the plain server.
+"""
+
+import gc
+import importlib
+import pkgutil
+
+LIBRARIES = ["distcollect", "gymnasium", "psutil", "pytest"]
+
+
+def main(target, *args):
+    gc.disable()  # imports make next to no garbage
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    gc.enable()
+    pkgutil.resolve_name(target)(*args)
