@@ -119,7 +119,8 @@ def test_a_node_that_cannot_be_replaced_ends_the_run(size):
             running.next(timeout=60)
 
 
-@pytest.mark.parametrize("kind", sampled(["dist-sync", "dist-async"], quick=["dist-async"]))
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["dist-sync", "dist-async"])
 def test_groups_take_the_factories_in_turn_through_a_loss_added_nodes_and_a_resume(kind):
     def pairs(*labels):
         return [dc.SerialEnv(2, make) for make in labelled(*labels)]
@@ -145,6 +146,7 @@ def test_groups_take_the_factories_in_turn_through_a_loss_added_nodes_and_a_resu
     assert column(batches[0], "collector", "task_id") == [21, 22, 23]
 
 
+@pytest.mark.full
 def test_each_round_of_an_evaluation_gives_each_factory_its_episodes():
     kwargs = [{"label": label, "delay": label / 200} for label in range(4)]
     with dc.Evaluator([Labelled] * 4, create_env_kwargs=kwargs, episodes=41) as evaluator:

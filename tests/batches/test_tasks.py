@@ -305,6 +305,7 @@ def test_a_group_that_was_lost_runs_again_with_the_same_seeds():
     assert restarts == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "fate", "options", "message"),
     [

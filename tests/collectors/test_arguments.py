@@ -73,6 +73,7 @@ def test_bad_arguments_are_refused_by_the_constructor(options, error, message):
     assert not workers_alive()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("flag", "shape"), [(0, (6,)), (1, (2, 3)), (np.True_, (2, 3))])
 def test_numbers_are_valid_flags(flag, shape):
     with dc.DistributedDataCollector([Count] * 2, frames_per_batch=6, launcher="mp", sync=flag) as running:

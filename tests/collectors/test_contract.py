@@ -173,6 +173,7 @@ def test_all_streams_differ_seeded_or_not():
     assert len(runs["action"].reshape(16, -1).unique(dim=0)) == 16
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 def test_set_seed_works_until_the_first_batch(kind):
     with collector(kind, cartpole, frames=20) as running:

@@ -137,6 +137,7 @@ STARTS = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("make", "options", "expected"), STARTS)
 def test_a_result_says_whether_its_round_had_the_first_ones_starts(make, options, expected, caplog):
     with dc.Evaluator(make, Const(), episodes=3, **options) as evaluator:
@@ -159,6 +160,7 @@ def test_atari_episodes_that_end_with_a_life_do_not_have_the_same_starts(by_life
     assert first["same_starts"] is True and second["same_starts"] is not by_life
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seconds", [1e12, 10**400], ids=["1e12", "10**400"])
 def test_a_very_long_timeout_is_a_wait(seconds):
     limits = dict.fromkeys(("heartbeat_timeout", "step_timeout", "fragment_timeout", "startup_timeout"), seconds)

@@ -117,6 +117,7 @@ def test_envs_are_closed(tmp_path):
     assert len(list(tmp_path.glob("closed-*"))) == 4
 
 
+@pytest.mark.full
 def test_collectors_coexist_with_each_other_and_the_users_process_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -138,6 +139,7 @@ def test_collectors_coexist_with_each_other_and_the_users_process_group(monkeypa
         dist.destroy_process_group()
 
 
+@pytest.mark.full
 def test_workers_stay_inside_the_affinity_and_size_their_threads(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
@@ -153,6 +155,7 @@ def test_workers_stay_inside_the_affinity_and_size_their_threads(monkeypatch):
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["multi-sync", "dist-sync"])
 @pytest.mark.parametrize("limit", [1, 9999])
 def test_omp_num_threads_caps_a_workers_threads(kind, limit, monkeypatch):

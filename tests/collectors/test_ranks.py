@@ -52,7 +52,7 @@ def assert_all_differ(*batches):
 CASES = [(kind, whole) for kind in ("in-process", "dist-sync") for whole in (False, True)]
 
 
-@pytest.mark.parametrize(("kind", "whole"), sampled(CASES, quick=CASES[:3]))
+@pytest.mark.parametrize(("kind", "whole"), sampled(CASES, quick=CASES[:1]))
 def test_ranks_differ_with_one_seed_and_after_a_resume_from_one_checkpoint(kind, whole):
     def run(rank, *, seed=5, state=None, batches=1):
         make, size = (episode_collector, {"episodes": 2}) if whole else (collector, {"frames": 4})

@@ -84,6 +84,7 @@ def test_a_run_in_process_leaves_the_users_generators_alone():
             assert [float(draw()) for draw in mine] == [float(draw()) for draw in untouched]
 
 
+@pytest.mark.full
 def test_a_replacement_and_a_resumed_run_draw_new_numbers():
     policy = drawing_policy(every_kind_of_draw())
     with collector("dist-sync", [Count], policy, frames=2, seed=0) as running:

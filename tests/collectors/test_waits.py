@@ -85,6 +85,7 @@ def test_a_timeout_covers_the_wait_for_nodes_and_is_ignored_in_process():
         assert values(running.next(timeout=0), "observation") == [1, 2, 3]
 
 
+@pytest.mark.full
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("kind", ["dist-async", "multi-sync", "rpc-sync"])
 def test_shutdown_in_a_signal_handler_that_interrupts_the_sending_of_credits(kind, monkeypatch, usr1):
@@ -110,6 +111,7 @@ def test_shutdown_in_a_signal_handler_that_interrupts_the_sending_of_credits(kin
     assert states[0] == expected and expected["batches"] == 1 and not workers_alive()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "when"), [("in-process", "training"), ("dist-sync", "training"), ("dist-sync", "waiting")]
 )

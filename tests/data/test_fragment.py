@@ -139,6 +139,7 @@ def test_decompression_is_bounded_by_the_announced_size(size):
     assert memory.all()
 
 
+@pytest.mark.full
 def test_raw_pong_costs_under_1000_bytes_a_frame():
     with collector("dist-async", [lambda: dc.GymEnv("ALE/Pong-v5")], frames=200, batches=2) as running:
         assert all(batch["pixels"].any() for batch in running)

@@ -45,7 +45,7 @@ class Tallying(dc.SerialEnv):
 CASES = [(cls, kind) for cls in (ScaledSerial, ScaledParallel) for kind in ("in-process", "dist-sync")]
 
 
-@pytest.mark.parametrize(("cls", "kind"), sampled(CASES, quick=CASES[:3]))
+@pytest.mark.parametrize(("cls", "kind"), sampled(CASES, quick=CASES[:2]))
 def test_an_instance_keeps_its_attributes(cls, kind):
     env = cls(2, Count)
     env.scale = 10

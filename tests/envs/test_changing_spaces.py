@@ -64,7 +64,7 @@ def actions_of(steps):
 
 
 @pytest.mark.parametrize("width", [3, 4])
-@pytest.mark.parametrize(("form", "kind"), sampled(CASES, quick=CASES[:-1]))
+@pytest.mark.parametrize(("form", "kind"), sampled(CASES, quick=[("single", "in-process"), ("serial", "in-process")]))
 def test_the_spaces_after_the_first_reset_count_and_no_reset_is_added(form, kind, width):
     [batch] = collect(kind, FORMS[form](functools.partial(Road, width=width, actions=9)), frames=360, seed=0)
     assert batch["observation"].shape[-1] == width and actions_of(batch) == set(range(9))
@@ -80,6 +80,7 @@ def test_a_configuration_before_the_first_step_may_change_the_spaces():
     assert batch["observation"].shape == (200, 4) and actions_of(batch) == set(range(9))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("cls", [dc.SerialEnv, dc.ParallelEnv])
 def test_envs_that_a_small_group_left_out_change_later_and_the_others_are_not_reset_again(cls):
     env = cls(2, functools.partial(Road, width=4, actions=9))

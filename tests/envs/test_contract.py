@@ -178,6 +178,7 @@ def test_objects_arrive_intact(name, kind):
         assert row[0]["next", "record"] is not row[1]["record"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("use_buffers", [True, False])
 @pytest.mark.parametrize("cls", [dc.SerialEnv, dc.ParallelEnv])
 def test_objects_as_state_and_as_actions(cls, use_buffers):

@@ -22,7 +22,7 @@ HOSTS = {
     "parallel": lambda cls: dc.ParallelEnv(2, cls),
 }
 CASES = [(cls, host) for cls in ENVS for host in HOSTS]
-HOSTED = sampled(CASES, quick=[case for case in CASES if case != (TeamsArray, "parallel")])
+HOSTED = sampled(CASES, quick=[case for case in CASES if case[1] != "parallel"])
 
 
 @pytest.mark.parametrize(("cls", "host"), HOSTED)

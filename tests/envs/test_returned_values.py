@@ -386,6 +386,7 @@ class Descends(Count):
         return gradient, *outcome, {"loss": loss}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 def test_a_gradient_in_step_needs_enable_grad_and_the_error_says_so(kind):
     with pytest.raises(dc.WorkerError, match=r"does not require grad.*with torch.enable_grad\(\)"):

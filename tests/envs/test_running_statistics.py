@@ -133,6 +133,7 @@ def test_a_replacement_goes_on_from_the_last_statistics_delivered():
     assert plain_loop(after(10), 5) in later
 
 
+@pytest.mark.full
 def test_a_new_node_takes_the_statistics_of_one_with_the_same_factory_and_of_no_other():
     with collector("dist-sync", PAIR, frames=5) as running:
         next(running)

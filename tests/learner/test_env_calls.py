@@ -20,6 +20,7 @@ def bonuses(batch):
     return {reward // 100 * 100 for reward in values(batch, "next", "reward")}
 
 
+@pytest.mark.full
 def test_a_configuration_reaches_replacements_added_nodes_and_a_resume():
     with collector("dist-async", Dice, frames=6) as running:
         assert running.configure_env("set_bonus", 100) == [100, 100]

@@ -181,6 +181,7 @@ def random_batches(rng, reward_shape):
         yield [batch, batch.reshape(-1), batch.unsqueeze(0), batch.transpose(0, 1), padded][rng.integers(5)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("gamma", [0, 0.9, 1])
 @pytest.mark.parametrize("reward_shape", [(1,), (3,), (2, 3)])
 def test_the_scaler_agrees_with_the_reference_in_any_layout_and_through_resumes(gamma, reward_shape):
@@ -249,7 +250,7 @@ def rewarded_by_its_count():
             ("dist-sync", True),
             ("dist-async", False),
         ],
-        quick=[("in-process", True), ("multi-sync", False)],
+        quick=[("in-process", True)],
     ),
 )
 def test_a_run_has_one_set_of_statistics_through_a_replacement_and_a_resume(kind, split_trajs):

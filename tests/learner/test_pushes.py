@@ -152,6 +152,7 @@ def test_a_successor_gets_every_tensor(monkeypatch, caplog):
     assert "successor" in caplog.text and "was lost" not in caplog.text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 def test_a_resumed_run_starts_from_every_saved_tensor_and_compares_with_those(kind):
     with collector("in-process", Count, Shows(), frames=2) as running:

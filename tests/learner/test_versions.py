@@ -79,6 +79,7 @@ def test_automatic_pushes(kind, options, expected):
     assert seen == expected
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("form", [lambda m: m, lambda m: m.state_dict(), TensorDict.from_module])
 def test_explicit_weights_win_over_an_automatic_push(form):
     with collector("always-sync", Count, Const(1.0), frames=2) as running:

@@ -8,8 +8,6 @@ import distcollect as dc
 from tests.fakes import Count
 from tests.helpers import collect, episode_collector, on_nodes_if_full, values
 
-both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
-
 
 class PaysItsAction(Count):
     action_space = gymnasium.spaces.Discrete(3)
@@ -19,7 +17,7 @@ class PaysItsAction(Count):
         return observation, float(action), *rest
 
 
-@both_kinds
+@on_nodes_if_full
 def test_too_few_or_too_many_scores_are_refused(kind):
     for scores in (2, 4):
         with pytest.raises(dc.WorkerError, match=rf"last dimension of 3, but has shape \[{scores}\]"):
@@ -51,14 +49,14 @@ def diverges(td):
     return td.set("action", torch.where(td["observation"] == 3, torch.nan, 0.0))
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_nan_action_is_refused_before_it_is_delivered(kind, dtype):
     with pytest.raises(dc.WorkerError, match="the policy wrote NaN in 'action'"):
         collect(kind, [Count], lambda td: td.set("action", diverges(td)["action"].to(dtype)), frames=3)
 
 
-@both_kinds
+@on_nodes_if_full
 def test_in_whole_episodes_it_is_refused_only_in_a_row_that_acts(kind):
     def make():  # its rows play on when their episodes have been recorded
         return gymnasium.vector.SyncVectorEnv([lambda: Count(2), lambda: Count(9)])

@@ -93,6 +93,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_legal_actions_are_equally_likely(name):
     space, mask, legal = LAYOUTS[name]

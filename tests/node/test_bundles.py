@@ -161,6 +161,7 @@ def test_a_node_gets_one_message_and_sends_one_and_the_batches_are_those_of_sing
         assert bundled_log == running.pop_episodes() and len(bundled_log) > 10
 
 
+@pytest.mark.full
 def test_objects_travel_in_bundles_too():
     with collector("dist-sync", [Wordy], frames=8, batches=2, num_workers_per_collector=2) as running:
         for batch in running:

@@ -177,6 +177,7 @@ class FailsOneReset(Count):
         return super().reset(**keywords)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("batch", [dc.SerialEnv, dc.ParallelEnv])
 def test_a_reset_that_raises_at_the_start_of_a_group_costs_one_restart(batch, caplog):
     with episode_collector("multi-sync", [batch(2, FailsOneReset)], episodes=2, on_env_error="restart") as running:

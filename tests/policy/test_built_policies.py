@@ -11,9 +11,7 @@ from torch import nn
 
 import distcollect as dc
 from tests.fakes import Const, Count
-from tests.helpers import ENGINES_AND_ASYNC, collector, sampled, until, values
-
-BOTH = ["in-process", "dist-sync"]
+from tests.helpers import ENGINES_AND_ASYNC, collector, on_nodes_if_full, sampled, until, values
 
 
 class Adapted(nn.Module):
@@ -68,7 +66,7 @@ def test_the_common_seed_reaches_neither_the_envs_nor_the_script():
     assert torch.equal(before, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("kind", BOTH)
+@on_nodes_if_full
 def test_a_checkpoint_holds_all_that_was_supplied_and_the_rest_is_built_again(kind):
     base, weight = drawn_base(), torch.tensor([0.5])
     options = {"frames": 1, "policy_factory": Adapted}
@@ -87,7 +85,7 @@ def test_a_checkpoint_holds_all_that_was_supplied_and_the_rest_is_built_again(ki
             assert acted(next(running)) == expected
 
 
-@pytest.mark.parametrize("kind", BOTH)
+@on_nodes_if_full
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
@@ -136,6 +134,7 @@ def unequal():
     return nn.Sequential(Const(1.0), Const(float(os.getpid())))
 
 
+@pytest.mark.full
 def test_tensors_that_differ_between_workers_must_be_supplied():
     with pytest.raises(ValueError, match=r"built \['1.weight'\] with other values .* nothing supplies them"):
         next(collector("dist-sync", Count, {"0.weight": torch.ones(1)}, frames=1, policy_factory=unequal))
@@ -157,7 +156,7 @@ def test_policies_of_different_shapes_are_refused():
         next(collector("multi-sync", Count, frames=1, policy_factory=lambda: nn.Linear(os.getpid() % 9973, 1)))
 
 
-@pytest.mark.parametrize("kind", BOTH)
+@on_nodes_if_full
 def test_a_factory_that_returns_the_users_own_module_does_not_share_it(kind):
     mine = Adapted()
     mine.lock, base = None, mine.base.weight.item()

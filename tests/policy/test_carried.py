@@ -83,7 +83,7 @@ def test_a_root_entry_is_an_input_on_the_next_step(env, name):
 
 
 @pytest.mark.parametrize("frames", [1, 2])
-@pytest.mark.parametrize("kind", sampled(["in-process", "dist-sync", "multi-async"], quick=["in-process", "dist-sync"]))
+@pytest.mark.parametrize("kind", sampled(["in-process", "dist-sync", "multi-async"], quick=["in-process"]))
 def test_it_goes_on_from_one_batch_to_the_next(kind, frames):
     for stream in streams(collect(kind, Count, counts, frames=frames, batches=5)):
         assert values(stream, "count") == values(stream, "observation")

@@ -161,7 +161,7 @@ POLICIES = {
 }
 CASES = [(name, kind) for name in POLICIES for kind in ("in-process", "dist-sync")]
 QUICK = [(name, "in-process") for name in POLICIES if "compiled" not in name]
-QUICK += [(name, "dist-sync") for name in ("spectral norm", "scripted", "stored lambda")]
+QUICK += [(name, "dist-sync") for name in ("spectral norm", "stored lambda")]
 
 
 @pytest.mark.parametrize(("name", "kind"), sampled(CASES, quick=QUICK))

@@ -14,10 +14,8 @@ from torch.distributions import Normal, Uniform
 import distcollect as dc
 from tests.fakes import Const, Count
 from tests.fixtures import write_checkpoint
-from tests.helpers import ROOT, collector, values
+from tests.helpers import ROOT, collector, on_nodes_if_full, values
 from tests.policy import imported, imported_networks
-
-both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 
 
 def acted(batch):
@@ -40,7 +38,7 @@ REACHED = {
 }
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("way", REACHED)
 def test_a_network_in_imported_code_changes_by_a_push_and_only_so(way, kind):
     nets = imported.NET, imported_networks.net
@@ -60,7 +58,7 @@ def test_a_network_in_imported_code_changes_by_a_push_and_only_so(way, kind):
     assert (imported.NET, imported_networks.net) == nets and [net.weight.item() for net in nets] == [4, 4]
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_network_that_the_script_put_in_a_module_or_in_the_place_of_another_acts(kind, monkeypatch):
     monkeypatch.setattr(imported_networks, "net", nn.Sequential(Const(0.0), Const(7.0)))
     with collector(kind, [Count], imported.through_a_module, frames=1) as running:
@@ -70,7 +68,7 @@ def test_a_network_that_the_script_put_in_a_module_or_in_the_place_of_another_ac
         assert acted(next(running)) == 8
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_factorys_function_gets_pushes_and_leaves_the_scripts_network_alone(kind):
     imported.NET.weight.data.fill_(1)
     with collector(kind, [Count], frames=1, policy_factory=lambda: imported.through_a_helper) as running:
@@ -78,7 +76,7 @@ def test_a_factorys_function_gets_pushes_and_leaves_the_scripts_network_alone(ki
         assert acted(next(running)) == 6 and imported.NET.weight == 1
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_state_dict_stands_for_the_functions_own_network(kind):
     actor = Const(1.0)
 
@@ -90,7 +88,7 @@ def test_a_state_dict_stands_for_the_functions_own_network(kind):
         assert acted(next(running)) == 102
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_network_that_no_push_reaches_is_refused_unless_it_is_frozen(kind):
     def policy_with(*, trains):
         def policy(td):  # its first calls take no network
@@ -209,7 +207,7 @@ def scripts_policy(*lines, actor=0.0, critic=0.0):
     return script["policy"]
 
 
-@both_kinds
+@on_nodes_if_full
 def test_weights_are_saved_under_their_variables_names(kind):
     lines = ("action", "actor"), ("value", "critic")
     with collector(kind, [Count], scripts_policy(*lines, actor=1.0, critic=-1.0), frames=1) as running:
@@ -223,7 +221,7 @@ def test_weights_are_saved_under_their_variables_names(kind):
     assert state["policy_weights"] == {"actor.weight": 1, "critic.weight": -1}
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("name", ["checkpoint-v2-function.pt", "checkpoint-v3.pt"])
 def test_a_stored_checkpoint_of_a_function_with_two_networks_resumes(name, kind):
     with collector(kind, [write_checkpoint.Levelled], write_checkpoint.policy, frames=6) as running:
@@ -251,7 +249,7 @@ def doubles(module, inputs, output):
 
 
 @pytest.mark.full
-@both_kinds
+@on_nodes_if_full
 def test_wandbs_hooks_stay_in_the_learner_and_others_travel(kind, monkeypatch):
     from wandb.integration.torch.wandb_torch import TorchHistory
 
@@ -268,7 +266,7 @@ def test_wandbs_hooks_stay_in_the_learner_and_others_travel(kind, monkeypatch):
         assert acted(next(running)) == 2 and logged == ["parameters/weight"]
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_hook_that_fails_is_named(kind):
     def plots(module, inputs):
         raise OSError("no display")

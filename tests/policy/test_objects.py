@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from tests.fakes import Const, Count
-from tests.helpers import collector, episode_collector
+from tests.helpers import collector, episode_collector, on_nodes_if_full
 from tests.policy import imported_config
-from tests.policy.test_values import acted, both_kinds, through_a_file
+from tests.policy.test_values import acted, through_a_file
 
 Step = collections.namedtuple("Step", "observation reward")
 
@@ -70,7 +70,7 @@ def test_objects_that_the_policy_collects_itself_are_each_processs_own():
         assert acted(next(running)) == 2
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("is_made_first", [False, True])
 def test_a_config_that_is_made_on_first_use_is_the_scripts(kind, is_made_first):
     policy = adding(lambda: imported_config.get_config().noise.shift)
@@ -125,7 +125,7 @@ def relative_import():
     return module.noise.shift
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("read", [from_import, dotted_import, relative_import])
 def test_a_module_that_a_function_imports_itself_is_pushed(read, kind):
     with collector(kind, [Count], adding(read), frames=1) as running:
@@ -136,7 +136,7 @@ def test_a_module_that_a_function_imports_itself_is_pushed(read, kind):
         assert acted(next(running)) == 4
 
 
-@both_kinds
+@on_nodes_if_full
 def test_an_attribute_that_the_script_deletes_is_deleted(kind):
     class Agent(Const):
         shift = 1.0
@@ -161,7 +161,7 @@ def test_an_attribute_that_the_script_deletes_is_deleted(kind):
         assert acted(next(running)) == 1
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("cls", [list, tuple, collections.deque])
 def test_numbers_beside_a_network_may_come_and_go(cls, kind):
     def make():
@@ -193,7 +193,7 @@ def normalising():
     return gymnasium.wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1"))
 
 
-@both_kinds
+@on_nodes_if_full
 def test_the_statistics_of_a_wrapper_that_the_policy_holds_are_pushed(kind):
     env = gymnasium.wrappers.ClipAction(normalising())
     with collector(kind, [Count], adding(lambda: env.get_wrapper_attr("obs_rms").mean[0]), frames=1) as running:

@@ -10,9 +10,7 @@ import torch
 from torch import nn
 
 from tests.fakes import Const, Count
-from tests.helpers import collector, episode_collector, values
-
-both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
+from tests.helpers import collector, episode_collector, on_nodes_if_full, values
 
 
 def planned(plan, observation):
@@ -82,7 +80,7 @@ POLICIES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*itertools")
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("name", POLICIES)
 def test_each_group_starts_with_the_policy_as_it_was_pushed(name, kind):
     with episode_collector(kind, [lambda: Count(6)], POLICIES[name](), episodes=4) as running:
@@ -91,7 +89,7 @@ def test_each_group_starts_with_the_policy_as_it_was_pushed(name, kind):
             running.update_policy_weights_({}, strict=False)
 
 
-@both_kinds
+@on_nodes_if_full
 def test_so_does_one_that_a_factory_built_and_one_with_a_pushed_value(kind):
     policy = Counts()
     with episode_collector(kind, [Count], policy, episodes=2, policy_factory=Counts) as running:
@@ -101,7 +99,7 @@ def test_so_does_one_that_a_factory_built_and_one_with_a_pushed_value(kind):
         assert values(next(running), "action") == [11, 12, 13] * 2
 
 
-@both_kinds
+@on_nodes_if_full
 def test_the_warm_up_leaves_no_trace(kind):
     with collector(kind, [Count], Counts(), frames=3, init_random_frames=3) as running:
         next(running)
@@ -141,7 +139,7 @@ def test_weights_are_not_copied_and_a_log_and_the_stepped_env_keep_their_state()
         assert len(set(values(next(running), "address"))) == 1
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_table_counts_as_weights_and_a_large_array_does_not(kind):
     visits, stack = dict.fromkeys(range(1025), 0), np.zeros(1_000_000)
 

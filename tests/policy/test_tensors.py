@@ -61,6 +61,7 @@ class Layouts(nn.Module):
         return td.set("shown", self.shown()).set("action", td["observation"])
 
 
+@pytest.mark.full
 def test_every_layout_acts_and_is_pushed_and_saved(kind):
     first, second = Layouts([[1.0, 0, 0], [0, 2, 0]]), Layouts([[3.0, 4, 0], [5, 0, 6]])
     with collector(kind, [Count], first, frames=1) as running:

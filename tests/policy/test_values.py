@@ -21,8 +21,6 @@ from tests.fakes import Const, Count, cartpole
 from tests.helpers import collector, on_nodes_if_full, sampled, values
 from tests.policy import imported
 
-both_kinds = pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
-
 
 def acted(batch):
     [action] = set(values(batch, "action"))
@@ -183,7 +181,7 @@ SAMPLES += [collections.deque([1], 3), collections.Counter("aab"), collections.O
 SAMPLES += [collections.defaultdict(list, {(0, 1): [2]})]
 
 
-@both_kinds
+@on_nodes_if_full
 def test_a_value_keeps_its_type_in_a_push_and_in_a_checkpoint(kind):
     class Tells(Const):
         def __init__(self):
@@ -231,7 +229,7 @@ def test_a_replacement_gets_the_values_and_automatic_pushes_carry_them():
         assert acted(next(running)) == 5
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("has_factory", [False, True])
 def test_a_pushed_module_brings_its_values_and_only_a_partial_push_leaves_the_policys_behind(kind, has_factory):
     policy = Shifted()
@@ -246,7 +244,7 @@ def test_a_pushed_module_brings_its_values_and_only_a_partial_push_leaves_the_po
         assert acted(next(running)) == 1
 
 
-@both_kinds
+@on_nodes_if_full
 def test_an_imported_modules_variable_is_pushed_but_its_own_state_is_not(kind, monkeypatch):
     for name, value in {"shift": 0.0, "_is_ready": False, "_offset": None}.items():
         monkeypatch.setattr(imported, name, value)
@@ -256,7 +254,7 @@ def test_an_imported_modules_variable_is_pushed_but_its_own_state_is_not(kind, m
         assert acted(next(running)) == 11
 
 
-@both_kinds
+@on_nodes_if_full
 def test_an_object_in_an_imported_module_has_the_scripts_values_from_the_start(kind, monkeypatch):
     monkeypatch.setattr(imported.config, "shift", 2.0)
     with collector(kind, [Count], imported.Configured(), frames=1) as running:
@@ -266,6 +264,7 @@ def test_an_object_in_an_imported_module_has_the_scripts_values_from_the_start(k
         assert acted(next(running)) == 12
 
 
+@pytest.mark.full
 def test_a_replay_buffer_beside_the_network_is_not_pushed():
     class Agent:
         def __init__(self):
@@ -294,6 +293,7 @@ AGENTS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("form", AGENTS)
 def test_a_method_that_trains_does_not_act_although_it_has_the_name_of_one_that_does(form, monkeypatch):
     monkeypatch.setattr(imported.Schedule, "shift", 0.0)
@@ -426,7 +426,7 @@ class WithADict(Const):
         return self.state["hidden"]
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("cls", [Recurrent, WithAHistory, WithADict])
 def test_the_state_that_a_call_for_the_loss_leaves_behind_stays_in_the_learner(cls, kind):
     with collector(kind, [Count], policy := cls(1.0), frames=2) as running:
@@ -441,7 +441,7 @@ def noisy_network():
     return nn.Sequential(nn.Linear(1, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 1))
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("in_a_function", [False, True])
 def test_modules_act_in_the_mode_that_they_have_when_a_batch_is_asked_for(kind, in_a_function):
     net = noisy_network()
@@ -474,6 +474,7 @@ def test_the_mode_of_a_module_without_weights_in_process():
         assert values(next(running), "action") == [1, 2] and policy.training
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("has_factory", [False, True])
 def test_an_evaluator_plays_in_eval_mode_and_leaves_the_scripts_object_alone(has_factory):
     def make():
@@ -494,7 +495,7 @@ def test_an_evaluators_round_has_the_values_of_its_submission():
         assert [acted(evaluator.poll(None)["batch"]) for _ in range(3)] == [1, 0, 2]
 
 
-@both_kinds
+@on_nodes_if_full
 @pytest.mark.parametrize("device", [torch.device("cuda:99"), "cuda:99"])
 def test_a_device_that_the_policy_holds_follows_its_weights(device, kind):
     class Moves(Const):

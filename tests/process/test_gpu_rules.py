@@ -117,6 +117,7 @@ class Rendering(Count):
         self.table, self.drawn = getattr(table, "moved_to", None), draw_on_the_gpu().item()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [({}, "01"), ({"CUDA_VISIBLE_DEVICES": "5, 2"}, "52"), ({"MUJOCO_EGL_DEVICE_ID": "3"}, "33")],
@@ -147,6 +148,7 @@ def policy_from_the_gpu():
     return lambda td: TensorDict(action=weight.clone())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "device"), [("multi-sync", "cpu"), ("multi-sync", ["cuda:0", "cuda:1"]), ("in-process", "cuda:1")], ids=str
 )

@@ -205,6 +205,7 @@ class DiesOnce(Count):
         return super().step(action)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("lag", [0, 2])
 def test_parts_of_an_episode_that_a_stand_in_delivers_out_of_order_are_cut_and_not_counted(lag, tmp_path):
     factories = [lambda: DiesOnce(tmp_path / "died"), lambda: Count(length=11)]
@@ -277,6 +278,7 @@ def totals(episodes):
     return [(each["return"], each["length"]) for each in episodes]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 def test_the_log_of_uneven_rows_has_the_episodes_that_the_env_played(kind):
     with collector(kind, lambda: Witness(gymnasium.make_vec("CartPole-v1", 8)), frames=8 * 32, seed=0) as running:
@@ -341,6 +343,7 @@ def test_a_reset_through_call_env_is_a_cut():
         assert running.stats()["episodes"] == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("frames", "kept"), [(4000, 10_000), (11_000, 11_000)])
 def test_the_log_keeps_the_newest(frames, kept):
     with collector("in-process", lambda: Count(1), frames=frames, batches=3) as running:

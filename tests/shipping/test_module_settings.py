@@ -54,7 +54,7 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "factory", "options"), sampled(PLACES, quick=PLACES[:2]))
+@pytest.mark.parametrize(("kind", "factory", "options"), sampled(PLACES, quick=PLACES[:1]))
 def test_a_setting_reaches_every_process_and_its_replacement(run, kind, factory, options):
     # Only the env's own process imports the module, so a worker has to pass on what it has not used.
     seen, modules = "__import__('my_config').LEVEL", {"my_config.py": "LEVEL = 1"}
@@ -297,7 +297,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(list(CASES), quick=list(CASES)[::3]))
 def test_a_worker_sees_what_a_plain_loop_does(run, name):
     script, seen, modules, expected = CASES[name]
     main = run(script, seen, modules)

@@ -235,6 +235,7 @@ def test_ctrl_c_ends_a_parallel_env_that_never_returns():
             env.step(td)
 
 
+@pytest.mark.full
 def test_nodes_that_disagree_are_named():
     with pytest.raises(ValueError, match=r"for 'observation' worker . gives shape \[[14]\].* gives shape \[[14]\]"):
         collect("dist-sync", [Count, cartpole], frames=2)

@@ -99,6 +99,7 @@ def test_a_thread_that_cannot_start_is_an_error_that_names_the_limit(name, monke
     assert not workers_alive()
 
 
+@pytest.mark.full
 def test_the_soft_limit_on_open_files_is_raised_and_the_hard_one_is_named(monkeypatch):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     tight = psutil.Process().num_fds() + 12
@@ -235,6 +236,7 @@ print(len(family))
     assert python("script.py").stdout == "3\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("error", [asyncio.CancelledError, KeyboardInterrupt, SystemExit])
 def test_any_exception_of_an_env_comes_with_its_traceback(error):
     class Raises(Count):
@@ -291,6 +293,7 @@ def test_on_env_error_restart_drops_the_failed_fragment_and_goes_on(kind, factor
     assert len(losses) == 2 and all("in step" in each and "the simulator went away" in each for each in losses)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("factory", "policy", "restarts"), [(lambda: 1 / 0, None, 0), (Count, lambda td: 1 / 0, 0), (Flaky, None, 1)]
 )

@@ -67,6 +67,7 @@ class Texts(Count):
         return {"text": str(self.count % 10) * 100_000}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "env", "workers", "steps"),
     [("in-process", Pixels, 1, 896), ("dist-sync", Pixels, 4, 256), ("in-process", Texts, 1, 896)],
@@ -80,6 +81,7 @@ def test_an_episode_that_goes_on_is_an_error_at_half_of_the_jobs_memory(kind, en
         next(episode_collector(kind, lambda: env(length=1500), episodes=1, tasks=[{}], **options))
 
 
+@pytest.mark.full
 def test_with_max_frames_per_traj_one_worker_may_take_more_than_its_share(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "160")
     factories = [lambda: Pixels(length=1500)] * 4

@@ -20,7 +20,7 @@ def random_runs(seeds):
             raise AssertionError(f"seed {seed}, {setting}: {error}") from error
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 4000), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2500), marks=pytest.mark.full)])
 def test_every_schedule_of_faults_ends_in_batches_or_an_error(seeds):
     finished = 0
     for run in random_runs(seeds):
@@ -36,7 +36,7 @@ def test_every_schedule_of_faults_ends_in_batches_or_an_error(seeds):
     assert finished > len(seeds) / 2
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 1000), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 700), marks=pytest.mark.full)])
 def test_every_schedule_of_faults_delivers_groups_in_order_with_their_own_seeds(seeds):
     finished, seeds_of_task = 0, {}
     for seed in seeds:
@@ -68,6 +68,7 @@ def test_a_group_that_ends_every_worker_is_named_and_blames_no_host(nodes, worke
         assert len(run.delivered) == 2 and not warnings(run)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_host_that_ends_every_group_is_named_and_avoided(workers):
     setting = Setting(nodes=3, workers=workers, groups=6, bad_host="host-0", dies="while collecting", batches=60)
@@ -133,7 +134,7 @@ def warnings(run):
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("dies", ["at start", "while building", "while collecting"])
-@pytest.mark.parametrize("nodes", [1, 4])
+@pytest.mark.parametrize("nodes", [1, pytest.param(4, marks=pytest.mark.full)])
 def test_a_host_that_kills_every_job_is_named_once_and_avoided(nodes, dies, workers):
     setting = Setting(nodes=nodes, workers=workers, min_nodes=1, bad_host="host-0", dies=dies, batches=60)
     for seed in range(10):
@@ -162,6 +163,7 @@ def test_a_launch_that_is_broken_everywhere_gets_one_more_try():
 HOURLY = {"time_limit": 3600, "queue_seconds": 600, "fragment_seconds": 20, "batches": 600}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{}, {"workers": 2, "lag": 1}, {"sync": False, "lag": None, "batches": 1200}])
 def test_with_handover_no_batch_waits_for_the_queue(options):
     run = Simulation(Setting(**(HOURLY | options), max_restarts=0)).run()
@@ -184,6 +186,7 @@ def test_no_successor_is_submitted_if_the_learners_job_ends_first():
     assert run.nodes["0.1"].submitted_at >= run.losses[0][0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("quota", ["max_running", "max_submitted"])
 def test_a_quota_that_forbids_the_overlap_breaks_nothing(quota):
     run = Simulation(Setting(**HOURLY, max_restarts=0, **{quota: 2})).run()

@@ -32,6 +32,7 @@ def test_sending_to_a_frozen_process_times_out_as_silence_does(ends):
         sender.send(LARGER_THAN_THE_BUFFERS)
 
 
+@pytest.mark.full
 def test_a_large_message_arrives_whole(ends):
     sender, receiver = ends
     threading.Thread(target=sender.send, args=(LARGER_THAN_THE_BUFFERS,)).start()

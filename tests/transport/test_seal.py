@@ -119,7 +119,7 @@ def through_the_middle(monkeypatch):
 
 
 @pytest.mark.parametrize("is_sealed", [True, False])
-@pytest.mark.parametrize("kind", ["dist-sync", "rpc-sync"])
+@pytest.mark.parametrize("kind", sampled(["dist-sync", "rpc-sync"], quick=["dist-sync"]))
 def test_the_marker_shows_only_where_a_run_is_not_sealed(kind, is_sealed, through_the_middle, monkeypatch):
     monkeypatch.setattr(LocalLauncher, "is_sealed", is_sealed)
     with collector(kind, [Marked], marked_policy(), frames=3, compression=None) as running:
@@ -147,7 +147,6 @@ CASES = [
     if not (change == "reordered" and kind == "rpc-async")
 ]
 QUICK = [
-    ("dist-async", 0, "up", "reordered"),
     ("dist-async", 1, "up", "header altered"),
     ("rpc-async", 3, "down", "repeated"),
 ]

@@ -115,6 +115,7 @@ def test_a_length_is_checked_before_memory_is_allocated():
             control.receive()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["dist-sync", "rpc-sync"])
 def test_local_runs_listen_on_loopback_and_keep_the_secret(kind):
     with collector(kind, Count, frames=4, num_workers_per_collector=2) as running:
@@ -128,6 +129,7 @@ def test_local_runs_listen_on_loopback_and_keep_the_secret(kind):
     assert not holder.exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["dist-sync", "rpc-sync", "multi-sync"])
 def test_once_its_links_are_up_a_run_can_be_called_on_its_control_ports_alone(kind):
     def callable_sockets():

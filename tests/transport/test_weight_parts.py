@@ -31,6 +31,7 @@ class Connection:
         return received
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(3))
 def test_versions_cross_two_hops_whole_whichever_are_skipped_and_never_change_afterwards(seed, monkeypatch):
     monkeypatch.setattr(transport, "PART_BYTES", PART_BYTES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import distcollect as dc
-from tests.helpers import assert_equal, collector, rows, sampled
+from tests.helpers import assert_equal, collector, rows
 
 GAMES = ["Pong", "Breakout", "MsPacman", "Riverraid", "Enduro", "Qbert", "Seaquest"]
 
@@ -36,7 +36,8 @@ def assert_same(first, second):
     assert first[1] == second[1]
 
 
-@pytest.mark.parametrize("name", sampled(GAMES, quick=["MsPacman"]))
+@pytest.mark.full
+@pytest.mark.parametrize("name", GAMES)
 def test_palette_indices_give_the_same_pixels(name):
     ours = run("dist-sync", lambda: game(name))
     assert_same(ours, run("in-process", lambda: through_gymnasium(name)))
@@ -67,6 +68,7 @@ def test_each_game_of_a_batch_of_envs_has_its_own_colours(excluded):
     assert not torch.equal(*(each.get("pixels", each["next"].get("pixels", None)) for each in (pong, breakout)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("make", "is_direct"),
     [

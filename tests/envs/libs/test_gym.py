@@ -187,6 +187,7 @@ def test_a_node_imports_legacy_gym_only_to_use_it_and_then_has_its_registrations
         assert [running.call_env(name) for name in ("has_gym", "limit", "has_gym")] == [[False], [7], [True]]
 
 
+@pytest.mark.full
 def test_the_native_cartpole_vector_env_records_no_dummy_step():
     batches = collect("dist-sync", lambda: gymnasium.make_vec("CartPole-v1", 4), frames=400, batches=2, seed=0)
     plain = gymnasium.make("CartPole-v1").unwrapped

@@ -26,6 +26,7 @@ def test_the_users_own_groups_keep_their_error_handling(make_pair, monkeypatch):
     assert dict(os.environ) == before
 
 
+@pytest.mark.full
 def test_links_take_turns_though_each_has_threads_of_its_own(make_pair):
     channels = [connecting.result(PATIENCE) for connecting in [make_pair("nccl").connect() for _ in range(3)]]
     echoes = [
