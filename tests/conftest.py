@@ -4,13 +4,13 @@ import gc
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
 # Not in tests/__init__.py, which every worker imports in order to unpickle the fakes.
 pytest.register_assert_rewrite("tests.oracle", "tests.helpers", "tests.agents", "tests.envs.libs.plain_pettingzoo")
-ROOT = Path(__file__).parents[1]
+# Tests share the cores, and torch's idle threads would spin on them. This counts only before torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_configure():
@@ -56,7 +56,8 @@ def _session(tmp_path_factory):
     import torch
 
     from distcollect.process import forkserver
-    from tests.cluster.lab import is_inside  # its helpers note the real PATH, before it is hidden
+    from tests.cluster.lab import is_inside
+    from tests.helpers import PYTHON_PATH  # this also notes the real PATH, before it is hidden
 
     def warm_command(target, *args, **options):
         before = ["tests.warm_server:main"] if target.startswith(f"{forkserver.__name__}:") else []
@@ -70,8 +71,9 @@ def _session(tmp_path_factory):
     (empty / "python").symlink_to(sys.executable)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(empty))
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", PYTHON_PATH)
         patch.setenv("MUJOCO_GL", "disable")
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes far longer than the few steps that follow
         for name in [name for name in os.environ if name.startswith("SLURM")]:
             patch.delenv(name)
         for name in {"script", "trace"} - set(dir(torch.jit)):

@@ -13,6 +13,7 @@ import distcollect as dc
 
 ROOT = Path(__file__).parents[1]
 SYSTEM_PATH = os.environ["PATH"]
+PYTHON_PATH = f"{ROOT}:{ROOT / 'tests/startup'}"
 
 SYNC = ["multi-sync", "dist-sync", "always-sync", "rpc-sync"]
 #: Every class and mode. Most are thin layers over an engine, and need a test only of what they add.

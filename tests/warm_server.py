@@ -3,7 +3,6 @@
 Each worker would otherwise spend most of its life on them. Scripts and cluster jobs start the plain server.
 """
 
-import gc
 import importlib
 import pkgutil
 
@@ -11,8 +10,6 @@ LIBRARIES = ["distcollect", "gymnasium", "psutil", "pytest"]
 
 
 def main(target, *args):
-    gc.disable()  # imports make next to no garbage
     for name in LIBRARIES:
         importlib.import_module(name)
-    gc.enable()
     pkgutil.resolve_name(target)(*args)

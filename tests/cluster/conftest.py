@@ -1,4 +1,6 @@
-"""A test marked `on_login_host` or `in_job` is run by a second pytest inside the cluster, with all its fixtures.
+"""A test marked `on_login_host` or `in_job` is run by a second pytest inside the cluster.
+
+Its fixtures are set up on both sides, so only the test itself may run SLURM's commands.
 
 Any other test stays outside, and starts the programs that it looks at through the fixture `lab`.
 """

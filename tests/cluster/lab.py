@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.helpers import ROOT, SYSTEM_PATH, started, until
+from tests.helpers import PYTHON_PATH, ROOT, SYSTEM_PATH, started, until
 
 SCRIPT = ROOT / "tests/slurm-lab"
 NODES = [f"compute-node-with-long-name-{i}" for i in (1, 2, 3)]
@@ -29,7 +29,7 @@ class Lab:
             "SLURM_LAB_DIR": str(folder),
             "PATH": SYSTEM_PATH,
             "PYTHON": sys.executable,
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": PYTHON_PATH,
         }
 
     @classmethod
@@ -78,6 +78,7 @@ class Lab:
 
     def queue(self, *filters):
         """The ids of the jobs that have not ended."""
+        time.sleep(0.2)  # tests poll this, and each look starts several programs
         return self.run("squeue", "-h", "-r", "-o", "%i", *filters).split()
 
     def task_counts(self, since):
@@ -101,7 +102,7 @@ class Lab:
 
 def is_inside():
     """Whether this process runs on one of a cluster's hosts."""
-    return "SLURM_LAB_DIR" in os.environ and "SLURM_CONF" in os.environ
+    return (Path(os.environ.get("SLURM_CONF", "")).parent.parent / "slurm-lab.lock").exists()
 
 
 def run(*command):

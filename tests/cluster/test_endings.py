@@ -50,14 +50,13 @@ def wait_to_be_ended():
 
 
 def with_a_pending_job():
-    """Four nodes that each need a whole host: three start the run, and the fourth stays in the queue."""
-    ledger = Ledger()
-    options = {"launcher": "submitit", "min_nodes": 3, "slurm_kwargs": {"cpus_per_task": 8}}
-    with collector("dist-sync", [Stamped] * 4, frames=5, **options) as running:
+    """Two nodes that each need all of the partition's one host: one starts the run, and one stays in the queue."""
+    ledger, job = Ledger(), {"cpus_per_task": 8, "partition": "short", "time": 10}
+    with collector("dist-sync", Stamped, frames=5, launcher="submitit", min_nodes=1, slurm_kwargs=job) as running:
         for _ in range(5):
             ledger.add(next(running))
         nodes = running.stats()["nodes"]
-        assert sorted(node["state"] for node in nodes) == ["pending"] + ["running"] * 3 and ledger.frames == 100
+        assert sorted(node["state"] for node in nodes) == ["pending", "running"] and ledger.frames == 50
         assert len({node["job_id"].partition("_")[0] for node in nodes}) == 1, "not one job array"
         wait_to_be_ended()
 

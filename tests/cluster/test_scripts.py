@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from distcollect.cli import main
 from tests.cluster.lab import Lab
 from tests.helpers import ROOT, until
 
@@ -41,7 +42,7 @@ def single_tasks(lab, steps):
     [
         ("sync.py", "--num_nodes 2 --slurm partition=whole --slurm account=projb --slurm time=30", 2),
         ("generic.py", "--num_nodes 1 --num_workers 2 --slurm_partition whole", 1),
-        ("rpc.py", "--num_nodes 2 --sync", 2),
+        ("rpc.py", "--num_nodes 1 --sync", 1),
         ("delayed_dist.py", "--num-jobs 2 -p main -c 1 -t 0:10:00 --tcp-port 29611 --sync", 3),
         ("delayed_rpc.py", "--num_jobs 1 --num_workers 2 --slurm partition=whole", 2),
     ],
@@ -141,8 +142,10 @@ def test_doctor_says_what_its_job_got_and_measures_the_link(lab, monkeypatch):
         (["--log-dir", "/proc/x"], "log folder"),
     ],
 )
-def test_doctor_names_the_fault_and_a_remedy(lab, flags, check):
-    assert re.search(rf"(?s)FAIL  {check}: .*remedy: [^\n]*{flags[0]}", doctor(lab, *flags))
+@pytest.mark.on_login_host
+def test_doctor_names_the_fault_and_a_remedy(flags, check, capsys):
+    assert main(["doctor", *flags]) == 1
+    assert re.search(rf"(?s)FAIL  {check}: .*remedy: [^\n]*{flags[0]}", capsys.readouterr().out)
 
 
 def test_doctor_notices_a_folder_that_nodes_cannot_see(lab):

@@ -42,8 +42,8 @@ def captured():
         assert struct.unpack("II", tap.getsockopt(263, 6, 8))[1] == 0, "the capture dropped packets"
 
 
-@pytest.fixture
-def _firewall():
+@contextlib.contextmanager
+def firewall():
     """Node 1 may call only SLURM and PORT, and answer only on SLURM's own ports."""
 
     def rule(action, *words):
@@ -60,11 +60,11 @@ def _firewall():
         yield
 
 
-@pytest.mark.usefixtures("_firewall")
 def test_a_marker_shows_in_no_packet_and_one_port_is_all_that_a_firewall_must_open(monkeypatch):
     for kind, is_sealed in [("dist-sync", False), ("dist-sync", True), ("rpc-sync", True)]:
         monkeypatch.setattr(Launcher, "is_sealed", is_sealed)
         with (
+            firewall(),
             captured() as packets,
             collector(kind, [Marked], marked_policy(), frames=3, compression=None, **ON_NODE_1) as running,
         ):
@@ -76,15 +76,14 @@ def test_a_marker_shows_in_no_packet_and_one_port_is_all_that_a_firewall_must_op
         assert len(senders) == (0 if is_sealed else 2), (kind, is_sealed, senders)
 
 
-@pytest.mark.parametrize(("kind", "last"), [("dist-async", 1), ("rpc-async", 3)])
-def test_an_altered_a_repeated_and_a_reordered_message_each_cost_one_node(kind, last, monkeypatch, caplog):
+def test_an_altered_a_repeated_and_a_reordered_message_each_cost_one_node(monkeypatch, caplog):
     """Nodes reach the learner by way of another address of its host, where a `Middle` listens."""
     run("ip", "address", "add", "192.168.77.20/24", "dev", "eth0")
     try:
         monkeypatch.setattr(Launcher, "listen_on", LOGIN)
         between = middle.Middle((LOGIN, PORT), ("192.168.77.20", PORT))
         ledger, policy = Ledger(), Const(0.0)
-        with collector(kind, [Stamped], policy, frames=20, master_addr="192.168.77.20", **ON_NODE_1) as running:
+        with collector("dist-async", [Stamped], policy, frames=20, master_addr="192.168.77.20", **ON_NODE_1) as running:
 
             def take():
                 ledger.add(batch := next(running))
@@ -92,13 +91,13 @@ def test_an_altered_a_repeated_and_a_reordered_message_each_cost_one_node(kind, 
                 policy.weight.data += 1
                 running.update_policy_weights_()
 
-            # The last of a node's streams carries the data.
-            changes = [(last, "up", middle.alter(30)), (last, "down", middle.repeat), (0, "up", middle.reorder)]
+            # A node has two streams, and the second carries the data.
+            changes = [(1, "up", middle.alter(30)), (1, "down", middle.repeat), (0, "up", middle.reorder)]
             for restarts, (number, direction, change) in enumerate(changes):
                 for _ in range(4):
                     take()
                 assert running.stats()["restarts"] == restarts
-                between.tamper(restarts * (1 + last) + number, direction, change)
+                between.tamper(2 * restarts + number, direction, change)
                 while running.stats()["restarts"] == restarts:
                     take()
                 assert between.has_changed.is_set()

@@ -96,7 +96,8 @@ DistributedDataCollector([SerialEnv(2, envs)], frames_per_batch=8, slurm_kwargs=
 DistributedDataCollector(envs, frames_per_batch="8", lancher="mp")
 """)
     monkeypatch.setenv("MYPYPATH", str(ROOT))
-    flags = ["--follow-imports=silent", "--ignore-missing-imports", f"--cache-dir={ROOT / '.mypy_cache/users'}"]
+    # With the settings and the cache of `make lint`, which has read torch already.
+    flags = [f"--config-file={ROOT / 'pyproject.toml'}", f"--cache-dir={ROOT / '.mypy_cache'}"]
     errors = re.findall(r"mine.py:(\d+): error: (.*)", python("-m", "mypy", *flags, "mine.py", check=False).stdout)
     assert [line for line, _ in errors] == ["7", "7"], errors
     assert 'Unexpected keyword argument "lancher"' in errors[0][1]

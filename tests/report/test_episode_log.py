@@ -72,7 +72,11 @@ BACK_ENDS = {
     "parallel": lambda: dc.ParallelEnv(2, MAKERS),
     "serial-of-vectors": lambda: dc.SerialEnv(2, [functools.partial(SyncVectorEnv, [make]) for make in MAKERS]),
     **{f"sync-{mode.name}": functools.partial(SyncVectorEnv, MAKERS, autoreset_mode=mode) for mode in AutoresetMode},
-    **{f"async-{mode.name}": functools.partial(AsyncVectorEnv, MAKERS, autoreset_mode=mode) for mode in AutoresetMode},
+    # Once imported, TorchRL makes "spawn" the default, and each process would then import torch.
+    **{
+        f"async-{mode.name}": functools.partial(AsyncVectorEnv, MAKERS, autoreset_mode=mode, context="fork")
+        for mode in AutoresetMode
+    },
     "wrapped-SAME_STEP": lambda: VectorWrapper(SyncVectorEnv(MAKERS, autoreset_mode=AutoresetMode.SAME_STEP)),
     "legacy": legacy_vector,
 }

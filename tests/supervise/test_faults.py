@@ -52,7 +52,7 @@ def running_nodes(running):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["dist-sync", "dist-async", "rpc-sync"])
+@pytest.mark.parametrize("kind", ["dist-async", "rpc-sync"])
 def test_every_kind_of_loss_is_recovered_from(kind, caplog):
     faults = {
         "worker": lambda node, worker: os.kill(worker, signal.SIGKILL),

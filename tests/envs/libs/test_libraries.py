@@ -1,4 +1,4 @@
-"""Each optional library, collected through two nodes and compared with that library stepped directly."""
+"""Each optional library, collected through nodes and compared with that library stepped directly."""
 
 import gymnasium
 import numpy as np
@@ -13,8 +13,11 @@ from tests.oracle import SeedSpy, assert_replays
 pytestmark = pytest.mark.full
 
 
-def collect_with_seeds(cls, *args, frames, kind="dist-sync", policy=None, **kwargs):
-    """Two batches joined in time, and the seed that each node's env was given."""
+def collect_with_seeds(cls, *args, frames, nodes=1, policy=None, **kwargs):
+    """Two batches joined in time, and the seed that each node's env was given.
+
+    Each node spends seconds on importing its library, so only a test that compares nodes asks for two.
+    """
 
     class Spy(cls):
         seed_used = None
@@ -22,7 +25,7 @@ def collect_with_seeds(cls, *args, frames, kind="dist-sync", policy=None, **kwar
         def set_seed(self, seed):
             self.seed_used = super().set_seed(seed)
 
-    with collector(kind, lambda: Spy(*args, **kwargs), policy, frames=frames, seed=3) as running:
+    with collector("dist-sync", [lambda: Spy(*args, **kwargs)] * nodes, policy, frames=frames, seed=3) as running:
         return torch.cat([next(running), next(running)], -1), running.call_env("seed_used")
 
 
@@ -38,7 +41,7 @@ def collect_with_seeds(cls, *args, frames, kind="dist-sync", policy=None, **kwar
 def test_envpool(name, options):
     import envpool
 
-    batch, seeds = collect_with_seeds(dc.MultiThreadedEnv, 3, name, options, frames=90)
+    batch, seeds = collect_with_seeds(dc.MultiThreadedEnv, 3, name, options, frames=90, nodes=1 if options else 2)
     for node, seed in zip(batch, seeds, strict=True):
         for row, own in zip(node, spawn_seeds(seed, 3), strict=True):
             pool = envpool.make(name.removeprefix("ALE/"), "gymnasium", num_envs=1, seed=own, **options)
@@ -80,7 +83,7 @@ def test_dm_control():
     from dm_control import suite
 
     batch, seeds = collect_with_seeds(
-        dc.DMControlEnv, "cartpole", "swingup", task_kwargs={"time_limit": 0.1}, frames=13
+        dc.DMControlEnv, "cartpole", "swingup", task_kwargs={"time_limit": 0.1}, frames=13, nodes=2
     )
     for row, seed in zip(batch, seeds, strict=True):
         env = suite.load("cartpole", "swingup", task_kwargs={"time_limit": 0.1, "random": seed})
@@ -114,7 +117,7 @@ def test_brax():
     from brax import envs
 
     options = {"backend": "spring", "episode_length": 3}
-    batch, seeds = collect_with_seeds(dc.BraxEnv, "inverted_pendulum", batch_size=(2,), frames=12, **options)
+    batch, seeds = collect_with_seeds(dc.BraxEnv, "inverted_pendulum", batch_size=(3,), frames=18, **options)
     env = envs.create("inverted_pendulum", auto_reset=False, **options)
     start, advance = jax.jit(env.reset), jax.jit(env.step)
     for node, seed in zip(batch, seeds, strict=True):
@@ -141,7 +144,7 @@ def test_jumanji():
     import jax
     import jumanji
 
-    batch, seeds = collect_with_seeds(dc.JumanjiEnv, "Snake-v1", batch_size=(3,), policy=any_of_four_moves, frames=60)
+    batch, seeds = collect_with_seeds(dc.JumanjiEnv, "Snake-v1", batch_size=(3,), policy=any_of_four_moves, frames=120)
     env = jumanji.make("Snake-v1")
     start, step_once = jax.jit(env.reset), jax.jit(env.step)
     for node, seed in zip(batch, seeds, strict=True):
@@ -207,10 +210,12 @@ def test_a_pool_from_envpool_make_is_seeded_by_the_collector(wrapped):
         pool = envpool.make("Pendulum-v1", "gymnasium", num_envs=2, max_episode_steps=5)
         return gymnasium.wrappers.vector.TransformReward(pool, lambda reward: -reward) if wrapped else pool
 
-    first, again, other = (collect("dist-sync", make, frames=20, seed=seed)[0] for seed in (1, 1, 2))
+    first, again, other = (
+        collect("dist-sync", [make] * (1 if wrapped else 2), frames=20, seed=seed)[0] for seed in (1, 1, 2)
+    )
     assert_equal(first, again)
-    assert len(torch.cat([first, other])["observation"][:, :, 0].flatten(0, 1).unique(dim=0)) == 8
-    assert values(first, "next", "truncated") == [0, 0, 0, 0, 1] * 8
+    assert len(torch.cat([first, other])["observation"][:, :, 0].flatten(0, 1).unique(dim=0)) == 4 * len(first)
+    assert values(first, "next", "truncated") == [0, 0, 0, 0, 1] * 4 * len(first)
     assert ((first["next", "reward"] > 0) == wrapped).all()
 
 
