@@ -1,8 +1,14 @@
 """Collect reinforcement-learning experience on a SLURM cluster, or on one machine."""
 
-from distcollect.collectors.distributed import DistributedDataCollector, DistributedSyncDataCollector, RPCDataCollector
+from distcollect.collectors.classes import (
+    DistributedDataCollector,
+    DistributedSyncDataCollector,
+    MultiaSyncDataCollector,
+    MultiSyncDataCollector,
+    RPCDataCollector,
+    SyncDataCollector,
+)
 from distcollect.collectors.evaluator import Evaluator
-from distcollect.collectors.local import MultiaSyncDataCollector, MultiSyncDataCollector, SyncDataCollector
 from distcollect.data.specs import (
     BinaryDiscreteTensorSpec,
     BoundedTensorSpec,

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 import distcollect as dc
 from distcollect.data.keys import NEXT_TERMINATED, NEXT_TRUNCATED
 from distcollect.data.schema import Field, Role
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.native import NativeEnv
 
 SIZES = {"red": 3, "blue": 2}
 CHOICES = 4
@@ -66,7 +66,7 @@ class TeamsTD(dc.EnvBase):
         pass
 
 
-class TeamsArray(ArrayEnv):
+class TeamsArray(NativeEnv):
     """The same game, written straight into the tape."""
 
     def __init__(self, length=5, sizes=SIZES):

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from distcollect.batches.info_columns import InfoColumns, info_fields
+from distcollect.batches.info_columns import info_fields
 from distcollect.data.arrays import Arrays, Key, Shape, blank, format_key, nest, to_tensor
 from distcollect.data.fragment import NO_DATA, Fragment, Layout, unpack
-from distcollect.data.keys import FLAGS, NEXT_DONE
+from distcollect.data.keys import MASK, NEXT_DONE
 from distcollect.data.schema import Schema
 from distcollect.transport.channel import MAX_DATA
 from distcollect.transport.control import check_size
 from distcollect.util.memory import Recycler
-
-TRAJ_IDS, WORKER_ID, VERSION, MASK = (
-    ("collector", name) for name in ("traj_ids", "worker_id", "policy_version", "mask")
-)
 
 
 class Schemas:
@@ -66,11 +62,9 @@ class BatchBuffer:
         self.arrays: Arrays = {}
         #: By slot, the info entries that `arrays` has in another form, or not at all: [rows, steps, ...].
         self.misfits: dict[int, Arrays] = {}
-        #: Each slot's fragment, less its data.
         self.sources: dict[int, Fragment] = {}
 
     def fill(self, by_slot: Mapping[int, Fragment]) -> None:
-        """Unpack fragments that `Schemas.complete` has seen, and take their data from them."""
         first, alike = 0, list[Fragment]()
         for slot, fragment in sorted(by_slot.items()):
             if alike and not (slot == first + len(alike) and _can_unpack_together(alike[0], fragment)):
@@ -134,81 +128,14 @@ def require_same_fields(schema: Schema, worker: int, other_schema: Schema, other
             )
 
 
-class Trajectories:
-    """Numbers trajectories as they are delivered, so that an id is never reused and never spans a gap."""
-
-    def __init__(self) -> None:
-        self.next_id = 0
-        #: By worker: the serial of its last delivered fragment, and the id on each row's last step.
-        self._last: dict[int, tuple[int, np.ndarray]] = {}
-
-    def number(self, sources: Sequence[Fragment], done: np.ndarray, out: np.ndarray) -> None:
-        """Write each step's id into `out`. Like `done`, it is [fragments, rows, steps]. No worker may come twice.
-
-        With `next_id` at 10, for a row that continues trajectory 7 and a row that starts a new one:
-
-            done      no   yes  no        no   no   no
-            starts    no   no   yes       yes  no   no
-            id        7    7    10        11   11   11
-        """
-        rows = done.shape[1]
-        no_ids = np.zeros((rows, 1), np.int64)
-        first_starts, last_ids = [], []
-        for source in sources:
-            serial, ids = self._last.get(source.worker, (-1, no_ids))
-            goes_on = source.previous == serial  # unless the fragment in between was dropped, or the worker is new
-            first_starts.append(source.starts_trajectory if goes_on else bytes([True]) * rows)
-            last_ids.append(ids if goes_on else no_ids)
-        starts = np.empty(done.shape, bool)
-        starts[..., 0] = np.frombuffer(b"".join(first_starts), bool).reshape(-1, rows)
-        starts[..., 1:] = done[..., :-1]
-        starts_so_far = starts.cumsum().reshape(done.shape)  # counted through one row after another
-        np.add(starts_so_far, self.next_id - 1, out=out)
-        before_first_start = (starts_so_far == starts_so_far[..., :1]) & ~starts[..., :1]
-        np.copyto(out, np.concatenate(last_ids).reshape(-1, rows, 1), where=before_first_start)
-        self.next_id += int(starts_so_far[-1, -1, -1])
-        for source, ids in zip(sources, out[..., -1:].copy(), strict=True):
-            self._last[source.worker] = source.serial, ids
-
-
-def in_stretches(sources: Mapping[int, Fragment]) -> Iterator[tuple[slice, list[Fragment]]]:
-    """A full batch's slots with their fragments, cut wherever a worker comes again, as one that stands in does."""
-    start, by_worker = 0, dict[int, Fragment]()
-    for slot in range(len(sources)):
-        if sources[slot].worker in by_worker:
-            yield slice(start, slot), list(by_worker.values())
-            start, by_worker = slot, {}
-        by_worker[sources[slot].worker] = sources[slot]
-    yield slice(start, len(sources)), list(by_worker.values())
-
-
-def finish(buffer: BatchBuffer, trajectories: Trajectories, info_columns: InfoColumns) -> Arrays:
-    """A full buffer's arrays, with the entries that the learner adds."""
-    arrays = buffer.arrays
-    info_columns.unify(arrays, misfits=buffer.misfits, sources=buffer.sources)
-    done = arrays[NEXT_DONE]
-    arrays.update({flag: np.zeros(done.shape, bool) for flag in FLAGS})
-    arrays.update({key: np.empty(done.shape[:-1], np.int64) for key in (TRAJ_IDS, WORKER_ID, VERSION)})
-    for slots, sources in in_stretches(buffer.sources):
-        trajectories.number(sources, done[slots, ..., 0], arrays[TRAJ_IDS][slots])
-        arrays[WORKER_ID][slots] = np.array([source.worker for source in sources])[:, None, None]
-        arrays[VERSION][slots] = np.array([source.version for source in sources])[:, None, None]
-    return arrays
-
-
-def split_trajectories(arrays: Arrays) -> Arrays:
-    """One row for each trajectory, in the order of their first steps, padded with zeros: [1, trajectories, longest]."""
-    _, first_steps, trajectory_of_step, lengths = np.unique(
-        arrays[TRAJ_IDS].ravel(), return_index=True, return_inverse=True, return_counts=True
-    )
-    # The steps, sorted by where their trajectory begins. A stable sort keeps each trajectory's own in order.
-    order = np.argsort(first_steps[trajectory_of_step], kind="stable")
-    mask = np.arange(lengths.max()) < lengths[np.argsort(first_steps), None]
-    padded: Arrays = {MASK: mask[None]}
+def padded(arrays: Arrays, lengths: np.ndarray, order: np.ndarray | slice = slice(None)) -> Arrays:
+    """The steps, taken in this `order`, as rows of these `lengths` that are padded with zeros: [1, rows, longest]."""
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    rows: Arrays = {MASK: mask[None]}
     for key, array in arrays.items():
-        padded[key] = blank((1, *mask.shape, *array.shape[3:]), array.dtype)
-        padded[key][0, mask] = array.reshape(len(order), *array.shape[3:])[order]
-    return padded
+        rows[key] = blank((1, *mask.shape, *array.shape[3:]), array.dtype)
+        rows[key][0, mask] = array.reshape(math.prod(array.shape[:3]), *array.shape[3:])[order]
+    return rows
 
 
 def to_batch(arrays: Arrays, leading: Shape, device: torch.device, groups: Mapping[Key, Shape]) -> TensorDictBase:

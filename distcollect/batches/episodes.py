@@ -1,88 +1,31 @@
-"""Decides when a batch of whole episodes begins, and puts one together from its groups."""
+"""Batches of whole episodes. Their slots are groups, and a credit carries its group's tasks and seeds."""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from distcollect.batches.assembly import MASK, TRAJ_IDS, VERSION, WORKER_ID, BatchBuffer, require_same_fields
+from distcollect.batches.assembly import BatchBuffer, padded, require_same_fields
+from distcollect.batches.base import Batches, Progress
+from distcollect.batches.episode_planner import EpisodePlanner, GroupedBatch
+from distcollect.batches.group_losses import GroupLosses
+from distcollect.batches.scheduler import Credit, PendingBatch
+from distcollect.batches.starts import Starts
 from distcollect.batches.tasks import TaskBatch, Tasks
-from distcollect.data.arrays import Arrays, Key, blank, format_key
+from distcollect.batches.topology import Topology
+from distcollect.data.arrays import Arrays, Shape, format_key
 from distcollect.data.fragment import Fragment
-from distcollect.data.group import Group
-from distcollect.data.keys import FLAGS, NEXT_DONE, under_next
-from distcollect.data.widening import common_form, widened
+from distcollect.data.keys import FLAGS, NEXT_DONE, TASK_ID, TRAJ_IDS, VERSION, WORKER_ID, under_next
+from distcollect.data.widening import end_to_end
+from distcollect.loop.options import RolloutOptions
+from distcollect.report.episode_log import EpisodeLog
+from distcollect.transport.messages import Collect, Lost
+from distcollect.util.errors import WorkerError
 from distcollect.util.memory import Recycler
-
-TASK_ID = ("collector", "task_id")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GroupedBatch:
-    """A batch that is ready to begin."""
-
-    tasks: TaskBatch
-    groups: list[Group]
-    #: The number of its first group in the run, or in its round.
-    first_group: int
-    random: bool
-
-
-class EpisodePlanner:
-    """Draws tasks in the user's thread, and no earlier than the workers can use them."""
-
-    def __init__(self, tasks: Tasks, *, total_frames: int | None, init_random_frames: int) -> None:
-        self.tasks, self._total_frames, self._init_random_frames = tasks, total_frames, init_random_frames
-        #: The batches that have been drawn and not delivered, oldest first, and how many of them have begun.
-        self._drawn: collections.deque[TaskBatch] = collections.deque()
-        self._begun = 0
-        self._has_run_out = False
-        #: What went wrong while drawing ahead. It is raised once the batches before it have been delivered.
-        self._error: Exception | None = None
-
-    def has_another_batch(self) -> bool:
-        if not self._drawn:
-            self._draw()
-        if not self._drawn and self._error is not None:
-            raise self._error
-        return bool(self._drawn)
-
-    def _draw(self) -> bool:
-        try:
-            batch = None if self._has_run_out else self.tasks.draw()
-        except Exception as error:
-            batch, self._error = None, error
-        self._has_run_out = batch is None
-        if batch is not None:
-            self._drawn.append(batch)
-        return batch is not None
-
-    def batches_to_begin(self, *, frames: int, window: int, group_size: int) -> list[GroupedBatch]:
-        """The batches that bring those under way up to `window`, after `frames` have been delivered."""
-        random = frames < self._init_random_frames
-        if random:  # whether the next batch is random too depends on the length of this one
-            window = 1
-        while len(self._drawn) < window and not self._surely_reaches_total(frames) and self._draw():
-            pass
-        new, self._begun = list(self._drawn)[self._begun :], len(self._drawn)
-        return [self._grouped(tasks, group_size=group_size, random=random) for tasks in new]
-
-    def _grouped(self, tasks: TaskBatch, *, group_size: int, random: bool) -> GroupedBatch:
-        # Groups are numbered by their tasks, so that a resumed run goes on with the same numbers.
-        size = self.tasks.batch_size
-        first_group = tasks.first_task // size * -(-size // group_size)
-        return GroupedBatch(tasks=tasks, groups=tasks.groups(group_size), first_group=first_group, random=random)
-
-    def _surely_reaches_total(self, frames: int) -> bool:
-        return self._total_frames is not None and frames + sum(map(len, self._drawn)) >= self._total_frames
-
-    def pop(self) -> TaskBatch:
-        """The tasks of the batch that is being delivered."""
-        self._begun -= 1
-        return self._drawn.popleft()
+from distcollect.util.seeding import GROUP_STREAM, spawn_seeds
 
 
 class GroupBuffer:
@@ -92,11 +35,9 @@ class GroupBuffer:
         self._memory = memory
         #: By slot: [steps, ...].
         self._groups: dict[int, Arrays] = {}
-        #: Each slot's fragment, less its data.
         self.sources: dict[int, Fragment] = {}
 
     def fill(self, by_slot: Mapping[int, Fragment]) -> None:
-        """Unpack fragments that `Schemas.complete` has seen, and take their data from them."""
         for slot, fragment in by_slot.items():
             alone = BatchBuffer(1, self._memory, frames=fragment.layout.steps)
             alone.fill({0: fragment})
@@ -112,7 +53,8 @@ class GroupBuffer:
             if source.schema is not sources[0].schema:
                 require_same_fields(sources[0].schema, sources[0].worker, source.schema, source.worker)
         keys = dict.fromkeys(key for group in groups for key in group)
-        arrays = {key: self._concatenate(key, groups) for key in keys}
+        parts = [(len(group[NEXT_DONE]), group) for group in groups]
+        arrays = {key: end_to_end(parts, key, allocate=self._memory.array) for key in keys}
         done = arrays[NEXT_DONE]
         if (episodes := int(done.sum())) != len(tasks):
             raise ValueError(f"a batch of {len(tasks)} tasks holds {episodes} episodes")
@@ -128,24 +70,123 @@ class GroupBuffer:
         arrays[VERSION] = np.repeat([source.version for source in sources], steps)
         return {key: array[None, None] for key, array in arrays.items()}
 
-    def _concatenate(self, key: Key, groups: list[Arrays]) -> np.ndarray:
-        """An entry outside the specs may be missing from some groups, or be wider in some."""
-        if len(groups) == 1:
-            return groups[0][key]
-        shape, dtype = form = common_form([group[key] for group in groups if key in group], leading=1)
-        parts = [
-            widened(group[key], form, leading=1) if key in group else blank((len(group[NEXT_DONE]), *shape), dtype)
-            for group in groups
-        ]
-        return np.concatenate(parts, out=self._memory.array((sum(map(len, parts)), *shape), dtype))
 
+class EpisodeBatches(Batches[GroupBuffer]):
+    """The arguments are the collectors'. In a run of rounds, `starts` sees every batch."""
 
-def pad_episodes(arrays: Arrays) -> Arrays:
-    """What `GroupBuffer.finish` returned, with a row for each episode, padded with zeros: [1, episodes, longest]."""
-    lengths = np.diff(np.flatnonzero(arrays[NEXT_DONE]), prepend=-1)
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    padded: Arrays = {MASK: mask[None]}
-    for key, array in arrays.items():
-        padded[key] = blank((1, *mask.shape, *array.shape[3:]), array.dtype)
-        padded[key][0, mask] = array[0, 0]
-    return padded
+    defers_blame = True
+
+    def __init__(
+        self,
+        *,
+        topology: Topology,
+        max_lag: int | None,
+        total_frames: int | None,
+        tasks: Tasks,
+        init_random_frames: int,
+        traj_format: str,
+        max_restarts: int,
+        options: RolloutOptions,
+        starts: Starts | None = None,
+    ) -> None:
+        super().__init__(topology=topology, max_lag=max_lag, total_frames=total_frames)
+        self._tasks, self._traj_format, self._starts = tasks, traj_format, starts
+        self._planner = EpisodePlanner(tasks, total_frames=total_frames, init_random_frames=init_random_frames)
+        self._losses = GroupLosses(max_restarts=max_restarts)
+        self.may_be_endless = options.limits.max_frames_per_traj is None
+        self._planned: list[GroupedBatch] = []
+        self._begun: dict[int, GroupedBatch] = {}  # by pending batch, until its groups have arrived
+
+    def start(self, progress: Progress, *, entropy: int, generation: int) -> None:
+        self._entropy = entropy
+        self._tasks.skip_to(
+            progress.next_task_id, checksum=progress.task_checksum, is_of_last_task=progress.checksum_is_of_last_task
+        )
+
+    def batches_left(self, progress: Progress) -> int:
+        """`total_frames` may end the run sooner."""
+        if (tasks := self._tasks.count()) is None:
+            raise TypeError("a collector of whole episodes has a length only if its tasks have one")
+        return max(0, -((progress.next_task_id - tasks) // self._tasks.batch_size))
+
+    def has_another_batch(self) -> bool:
+        return self._planner.has_another_batch()
+
+    def plan(self, progress: Progress) -> None:
+        group_size = math.prod(next(iter(self.env_sizes.values())))
+        window = self.scheduler.window_for_groups(
+            groups_per_batch=-(-self._tasks.batch_size // group_size),
+            workers=self.nodes * self.topology.workers_per_node,
+        )
+        self._planned += self._planner.batches_to_begin(frames=progress.frames, window=window, group_size=group_size)
+
+    def begin_planned(self) -> None:
+        planned, self._planned = self._planned, []
+        for batch in planned:
+            kinds = [self.topology.kind_in_turn(batch.first_group + slot) for slot in range(len(batch.groups))]
+            self._begun[self.scheduler.begin_groups(kinds=kinds, random=batch.random).number] = batch
+
+    def share_batches(self, first: int, second: int) -> bool:
+        return True
+
+    def command(self, credit: Credit) -> Collect:
+        group = self._begun[credit.batch.number].groups[credit.slot]
+        seeds = spawn_seeds(self._entropy, 2, key=(GROUP_STREAM, group.first_task))
+        return Collect(worker=credit.worker, serial=credit.serial, random=credit.batch.random, seeds=seeds, group=group)
+
+    def count_as_used(self, credit: Credit) -> None:
+        self.pool.confirm([credit.worker])  # a batch of groups is never given up
+        self._losses.arrive((credit.batch.number, credit.slot))
+        self._blame_hosts()
+        if not credit.batch.missing:
+            del self._begun[credit.batch.number]
+        self.send_credits()  # the worker is free for the next group
+
+    def _blame_hosts(self) -> None:
+        for loss in self._losses.take_faults_of_hosts():
+            self.pool.blame(loss)
+
+    def describe_work(self, workers: Collection[int]) -> str:
+        return "; ".join(self._describe_group(each.batch.number, each.slot) for each in self.scheduler.held_by(workers))
+
+    def _describe_group(self, number: int, slot: int) -> str:
+        batch = self._begun[number]
+        return batch.tasks.describe(batch.groups[slot])
+
+    def lose(self, lost: Lost) -> list[PendingBatch]:
+        held = {(credit.batch.number, credit.slot): credit.worker for credit in self.scheduler.held_by(lost.workers)}
+        for group in self._losses.lose(lost, held.keys()):
+            raise WorkerError(
+                f"a group keeps failing, and max_restarts={self._losses.max_restarts} is spent. It holds "
+                f"{self._describe_group(*group)}. The last time, {lost.reason}",
+                stage="user code",
+                node=self.topology.node_of(held[group]),
+                worker=held[group],
+                remote_traceback=lost.traceback,
+            )
+        self._blame_hosts()
+        return super().lose(lost)
+
+    def new_buffer(self, memory: Recycler) -> GroupBuffer:
+        return GroupBuffer(memory)
+
+    def finish(self, buffer: GroupBuffer, progress: Progress, log: EpisodeLog) -> tuple[Arrays, Progress]:
+        tasks = self._planner.pop()
+        arrays = buffer.finish(tasks, first_traj_id=progress.next_traj_id)
+        log.add_episodes(arrays, buffer.sources)
+        if self._starts is not None:
+            assert buffer.sources[0].schema is not None
+            self._starts.compare(arrays, buffer.sources[0].schema)
+        return arrays, replace(
+            progress,
+            next_traj_id=progress.next_traj_id + len(tasks),
+            next_task_id=progress.next_task_id + len(tasks),
+            task_checksum=tasks.checksum,
+            checksum_is_of_last_task=False,
+        )
+
+    def lay_out(self, arrays: Arrays, buffer: GroupBuffer) -> tuple[Arrays, Shape]:
+        if self._traj_format == "cat":
+            return arrays, ()
+        lengths = np.diff(np.flatnonzero(arrays[NEXT_DONE]), prepend=-1)
+        return padded(arrays, lengths), (len(lengths),)

@@ -43,8 +43,7 @@ class NodeRow:
     seconds_left: float | None
     log: str | None
     restarts: int
-    #: None in the status of a run that an earlier version made.
-    busy_seconds: BusySeconds | None = None
+    busy_seconds: BusySeconds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ def _overview(reading: Reading) -> Table:
         "lag": _text(f"{figures.policy_lag} version{'' if figures.policy_lag == 1 else 's'} in the latest batch"),
         "returns": _text(_returns(figures.episode_returns)),
         "bottleneck": _text(_bottleneck(reading)),
-        "workers": _text(_busy_with([node.busy_seconds for node in figures.nodes if node.busy_seconds])),
+        "workers": _text(_busy_with([node.busy_seconds for node in figures.nodes])),
         "nodes": _text(", ".join(f"{count} {state}" for state, count in states.most_common())),
     }
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
@@ -149,8 +149,8 @@ def _busy_with(nodes: list[BusySeconds]) -> str:
     return f"busy {env / total:.0%} with envs, {policy / total:.0%} with the policy, {packing / total:.0%} with packing"
 
 
-def _busy_seconds(busy: BusySeconds | None) -> str:
-    return "-" if busy is None else "/".join(_duration(each) for each in (busy.env, busy.policy, busy.packing))
+def _busy_seconds(busy: BusySeconds) -> str:
+    return "/".join(_duration(each) for each in (busy.env, busy.policy, busy.packing))
 
 
 def _nodes(reading: Reading, most_nodes: int | None, *, is_wide: bool) -> list[RenderableType]:
@@ -170,7 +170,7 @@ def _nodes(reading: Reading, most_nodes: int | None, *, is_wide: bool) -> list[R
     table.add_column("job", overflow="fold")
     for name in ("left", "frames/s", "restarts"):
         table.add_column(name, justify="right", no_wrap=True)
-    if shows_busy := is_wide and any(node.busy_seconds for node in shown):
+    if is_wide:
         table.add_column("env/policy/packing", justify="right", no_wrap=True)
     if log_pattern is None:
         table.add_column("log", overflow="fold")
@@ -182,7 +182,7 @@ def _nodes(reading: Reading, most_nodes: int | None, *, is_wide: bool) -> list[R
             _number(rates[node.node]) if node.node in rates else "-",
             str(node.restarts),
         ]
-        if shows_busy:
+        if is_wide:
             cells.append(_busy_seconds(node.busy_seconds))
         if log_pattern is None:
             cells.append(_log_name(node.log, reading.run_dir) if node.log else "-")

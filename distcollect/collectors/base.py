@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
 import time
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from signal import SIGUSR1
 from typing import Any, TypeVar
 
-import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from distcollect.collectors.plan import NodeSpecs, Plan
+from distcollect.collectors.plan import Plan
 from distcollect.collectors.requeue import RequeueOnSignal
-from distcollect.learner.engine import Engine, MakePool
-from distcollect.learner.env_calls import EnvCall, setting_name
-from distcollect.learner.run import OutOfTasks, Run, TimedOut
-from distcollect.learner.versions import Versions
+from distcollect.learner.run import OutOfTasks, TimedOut, close_when_dropped
 from distcollect.loop.random_actions import RandomPolicy
-from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.util import checks
 
 Self = TypeVar("Self", bound="BaseCollector")
@@ -43,68 +34,22 @@ class BaseCollector:
         run_dir: The folder with this run's status, job files and node logs, if it has nodes.
     """
 
-    run_dir: Path | None = None
-
-    def __init__(self, *, plan: Plan, make_pool: MakePool) -> None:
-        # Tensors that are made in inference mode cannot be written outside it, as a worker in this process would.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            self._start(plan=plan, make_pool=make_pool)
-
-    def _start(self, *, plan: Plan, make_pool: MakePool) -> None:
-        policy, settings = plan.collect.policy, plan.batch_settings()
-        self.frames_per_batch: int | None = settings.frames_per_batch
-        self.trajs_per_batch: int | None = settings.trajs_per_batch
-        self.total_frames: int = -1 if settings.total_frames is None else settings.total_frames
-        has_factory, built = plan.collect.policy_factory is not None, BuiltPolicies()
-        source = plan.weights_source()
-        supply = WeightSupply(source=source, built=built if has_factory else None)
-        acts_randomly = not has_factory and (policy is None or isinstance(policy, RandomPolicy))
-        self._pushes_change_nothing = supply.is_empty and not acts_randomly
-        self._is_sync = plan.topology.nodes_share_batches
-        self._specs = NodeSpecs(plan=plan, policy=plan.workers_policy(source))
+    def __init__(self, plan: Plan) -> None:
         self._requeue: RequeueOnSignal | None = None
-        self._engine = Engine(
-            make_pool=make_pool,
-            topology=self._specs.topology,
-            spec=self._specs.common,
-            policies=built,
-            max_lag=plan.max_lag,
-            max_restarts=plan.workers.max_restarts,
-            pin_memory=settings.storing_device.type == "cuda",
-        )
-        self._run = Run(
-            engine=self._engine,
-            versions=Versions(supply=supply, rule=plan.push_rule),
-            topology=self._specs.topology,
-            settings=settings,
-            tasks=plan.tasks(),
-            min_nodes=plan.min_nodes or len(plan.entries),
-            seed=self._specs.seed,
-            rank=plan.rank,
-        )
-        weakref.finalize(self, _close_dropped, self._run, os.getpid())
-        with self._or_shut_down():
-            self._launch(len(plan.entries))
-            self._engine.raise_if_ended()
-
-    def _launch(self, count: int) -> None:
-        first = self._engine.dispatcher.nodes
-        self._engine.add_nodes([self._specs.of(node) for node in range(first, first + count)])
-
-    @contextlib.contextmanager
-    def _or_shut_down(self) -> Iterator[None]:
-        try:
-            yield
-        except (TimedOut, OutOfTasks):
-            raise
-        except BaseException as error:
-            self._run.close(error)
-            raise
+        self._run = plan.start()
+        close_when_dropped(self, self._run.close)
+        options, self._is_sync = plan.collect, plan.topology.nodes_share_batches
+        self.frames_per_batch: int | None = options.frames_per_batch
+        self.trajs_per_batch: int | None = options.trajs_per_batch
+        self.total_frames: int = -1 if self._run.total_frames is None else self._run.total_frames
+        self.run_dir: Path | None = self._run.folder
+        acts_randomly = options.policy_factory is None and isinstance(options.policy, RandomPolicy | None)
+        self._pushes_change_nothing = self._run.versions.are_empty and not acts_randomly
 
     @property
     def num_workers(self) -> int:
         """The number of entries in `create_env_fn`, with those that `add_nodes` added."""
-        return self._engine.dispatcher.nodes
+        return self._run.nodes
 
     @property
     def policy_version(self) -> int:
@@ -131,7 +76,7 @@ class BaseCollector:
         except StopIteration:
             return None
         except TimedOut:
-            awaited = self._engine.describe_wait()
+            awaited = self._run.describe_wait()
             raise TimeoutError(f"no batch came within timeout={seconds:g} s: {awaited}") from None
 
     def _next_batch(self, *, deadline: float) -> TensorDictBase:
@@ -145,8 +90,7 @@ class BaseCollector:
                     self._requeue.carry_out(shutdown=self.shutdown)
                 pause_at = min(deadline, time.monotonic() + _SIGNAL_CHECK_SECONDS)
             try:
-                with self._or_shut_down():
-                    batch = self._run.collect(deadline=pause_at)
+                batch = self._run.collect(deadline=pause_at)
             except TimedOut:
                 if pause_at == deadline:
                     raise
@@ -158,11 +102,7 @@ class BaseCollector:
 
     def __len__(self) -> int:
         """The number of batches in the whole run, those before a resume included."""
-        if (left := self._run.batches_left()) is None:
-            if self.trajs_per_batch is not None:
-                raise TypeError("a collector of whole episodes has a length only if its tasks have one")
-            raise TypeError("an endless collector has no length: set total_frames")
-        return self._run.progress.batches + left
+        return self._run.length()
 
     def __bool__(self) -> bool:
         return True
@@ -252,7 +192,7 @@ class BaseCollector:
             *args: The method's arguments.
             **kwargs: Its keyword arguments.
         """
-        return self._call("call_env", name, args, kwargs, lasts=False)
+        return self._run.call(name, args, kwargs, lasts=False)
 
     def configure_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """A `call_env` that lasts, as for a curriculum: one result for each running env.
@@ -266,13 +206,7 @@ class BaseCollector:
             *args: The method's arguments.
             **kwargs: Its keyword arguments.
         """
-        return self._call("configure_env", name, args, kwargs, lasts=True)
-
-    def _call(self, method: str, name: str, args: Any, kwargs: Any, *, lasts: bool) -> list[Any]:
-        call = EnvCall.of((name, args, kwargs), what=method, lasts=lasts)
-        with self._or_shut_down():
-            replies = self._run.call(setting_name(name, args, kwargs), call, lasts=lasts)
-        return self._run.results(f"{method}({name!r})", replies)
+        return self._run.call(name, args, kwargs, lasts=True)
 
     def pop_episodes(self) -> list[dict[str, Any]]:
         """A dict for each trajectory that has ended in the delivered batches since the last call, oldest first.
@@ -322,14 +256,4 @@ class BaseCollector:
         """
         if self._is_sync:
             raise ValueError("add_nodes needs an async collector (sync=False): a sync batch has a row for each node")
-        self._engine.raise_if_ended()
-        self._launch(checks.integer("count", count, 1))
-
-
-def _close_dropped(run: Run, owner: int) -> None:
-    if os.getpid() != owner:  # a forked child, such as a DataLoader's
-        return
-    if threading.current_thread().name.startswith("distcollect"):  # the garbage collector ran in a thread to be joined
-        threading.Thread(target=run.close).start()
-    else:
-        run.close()
+        self._run.add_nodes(checks.integer("count", count, 1))

@@ -1,23 +1,26 @@
-"""What the collectors for a cluster share: from their arguments to a fleet of nodes."""
+"""The plan for a cluster: from the arguments to a fleet of nodes."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from distcollect.batches.starts import Starts
 from distcollect.batches.topology import Topology
-from distcollect.collectors.base import BaseCollector
-from distcollect.collectors.local import MultiaSyncDataCollector, MultiSyncDataCollector, SyncDataCollector
 from distcollect.collectors.options import ClusterOptions, CollectOptions, WorkerOptions
-from distcollect.collectors.plan import Plan, entry_list, worker_devices
+from distcollect.collectors.plan import Plan, entry_list
+from distcollect.collectors.torchrl_names import collect_options, sharing_of, worker_devices
 from distcollect.envs.parallel import ParallelEnv
 from distcollect.launch.base import make_run_dir
 from distcollect.launch.delayed import Delayed
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.table import LAUNCHERS
+from distcollect.learner.run import Run
 from distcollect.learner.versions import PushRule
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.report.status import StatusWriter
@@ -28,117 +31,129 @@ from distcollect.transport.messages import Event, LinkSpec
 from distcollect.util import checks
 from distcollect.util.errors import LaunchError
 
-_CLASSES = {SyncDataCollector: "single", MultiSyncDataCollector: "sync", MultiaSyncDataCollector: "async"}
 _DEVICE_ARGUMENTS = ("device", "devices", "storing_device", "storing_devices")
 
 
-class ClusterCollector(BaseCollector):
-    """A collector whose workers run on nodes. `arguments` are those of the public class's constructor, by name."""
+@dataclass(frozen=True, kw_only=True)
+class ClusterPlan(Plan):
+    """The workers run on nodes, which a launcher starts."""
 
-    def __init__(
-        self,
-        *,
-        arguments: Mapping[str, Any],
-        sync: bool,
-        link: LinkSpec,
-        push_rule: PushRule,
-        visible_devices: Any = None,
-        in_rounds: bool = False,
-    ) -> None:
+    link: LinkSpec
+    cluster: ClusterOptions
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], *, sync: bool, link: LinkSpec, push_rule: PushRule) -> ClusterPlan:
+        """The plan of a collector with these arguments."""
         entries = entry_list(arguments["create_env_fn"])
-        collect, workers = CollectOptions.take(arguments), WorkerOptions.take(arguments)
-        cluster, nodes = ClusterOptions.take(arguments), len(entries)
-        if cluster.min_nodes is not None and cluster.min_nodes > nodes:
-            raise ValueError(
-                f"min_nodes={cluster.min_nodes} is more than the {nodes} nodes of create_env_fn: use 1 to {nodes}"
-            )
-        topology = _topology(cluster, nodes=nodes, sync=sync)
-        devices = _devices(cluster, nodes=nodes, visible_devices=visible_devices)
-        port = checks.port("tcp_port", cluster.tcp_port)
-        delayed = _matching_delayed_launcher(nodes, link, port) if cluster.launcher == "submitit_delayed" else None
+        return plan_on_cluster(
+            entries,
+            collect=collect_options(arguments, workers=len(entries)),
+            workers=WorkerOptions.take(arguments),
+            cluster=ClusterOptions.take(arguments),
+            sync=sync,
+            link=link,
+            push_rule=push_rule,
+            visible_devices=arguments.get("visible_devices"),
+        )
+
+    def launch(self) -> Run:
+        cluster, port = self.cluster, checks.port("tcp_port", self.cluster.tcp_port)
+        is_delayed = cluster.launcher == "submitit_delayed"
+        delayed = _matching_delayed_launcher(len(self.entries), self.link, port) if is_delayed else None
         job_parameters = node_parameters(
-            _cpus_per_node(entries, cluster.num_workers_per_collector),
+            _cpus_per_node(self.entries, cluster.num_workers_per_collector),
             delayed.collection_conf if delayed else None,
             {"name": cluster.run_name},
             cluster.slurm_kwargs,
         )
-        link, close_link = prepare_link(link)
+        link, close_link = prepare_link(self.link)
         fleet: Fleet
+        run_dir: Path
 
-        def make_pool(emit: Callable[[Event], None]) -> Fleet:
-            nonlocal fleet
-            self.run_dir = make_run_dir(cluster.log_dir, name=cluster.run_name)
-            launcher = LAUNCHERS[cluster.launcher](self.run_dir, job_parameters)
+        def make_pool(emit: Callable[[Event], None], *, defers_blame: bool) -> Fleet:
+            nonlocal fleet, run_dir
+            run_dir = make_run_dir(cluster.log_dir, name=cluster.run_name)
+            launcher = LAUNCHERS[cluster.launcher](run_dir, job_parameters)
             on_failure.callback(launcher.close)
-            for device in {device for some in devices for device in some} if launcher.is_local else ():
+            for device in {device for some in self.devices for device in some} if launcher.is_local else ():
                 require_device("device", device)
             fleet = Fleet(
                 launcher=launcher,
                 emit=emit,
                 name_of=name_node,
-                max_restarts=workers.max_restarts,
-                startup_timeout=workers.startup_timeout,
+                max_restarts=self.workers.max_restarts,
+                startup_timeout=self.workers.startup_timeout,
                 handover=cluster.handover,
+                defers_blame=defers_blame,
                 min_members=cluster.min_nodes,
-                run_dir=self.run_dir,
+                run_dir=run_dir,
                 port=port or checks.port("tcpport", delayed and delayed.tcpport),
                 address=None if launcher.is_local else cluster.master_addr,
                 before_hanging_up=close_link,
             )
             return fleet
 
-        plan = Plan(
-            entries=entries,
-            devices=devices,
-            topology=topology,
-            collect=collect,
-            workers=workers,
-            push_rule=push_rule,
-            link=link,
-            compression=cluster.compression,
-            min_nodes=cluster.min_nodes,
-            # An env's exception should not cost a wait in SLURM's queue.
-            isolate_workers=workers.on_env_error == "restart" and cluster.launcher != "mp",
-            in_rounds=in_rounds,
-        )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(close_link)
+            run = replace(self, link=link).new_run(make_pool)
+            run.folder = run_dir
             try:
-                super().__init__(plan=plan, make_pool=make_pool)
+                run.launch(len(self.entries))
             except LaunchError:
-                if self.run_dir is not None and hasattr(self, "_run"):  # or `status` would show the run before this one
-                    StatusWriter(self._run, self.run_dir).close()
+                StatusWriter(run, run_dir).close()  # or `status` would show the run before this one
                 raise
-            on_failure.callback(self.shutdown)
-            assert self.run_dir is not None
-            self._run.resources.callback(StatusWriter(self._run, self.run_dir).close)
+            on_failure.callback(run.close)
+            run.resources.callback(StatusWriter(run, run_dir).close)
             if cluster.forward_logs:
-                self._run.resources.callback(LogForwarder(fleet.logs).close)
+                run.resources.callback(LogForwarder(fleet.logs).close)
             on_failure.pop_all()
+        return run
 
 
-def _cpus_per_node(entries: list[Any], workers: int) -> int:
+def plan_on_cluster(
+    entries: list[Any],
+    *,
+    collect: CollectOptions,
+    workers: WorkerOptions,
+    cluster: ClusterOptions,
+    sync: bool,
+    link: LinkSpec,
+    push_rule: PushRule,
+    visible_devices: Any = None,
+    starts: Starts | None = None,
+) -> ClusterPlan:
+    nodes, per_node = len(entries), cluster.num_workers_per_collector
+    if cluster.min_nodes is not None and cluster.min_nodes > nodes:
+        raise ValueError(
+            f"min_nodes={cluster.min_nodes} is more than the {nodes} nodes of create_env_fn: use 1 to {nodes}"
+        )
+    sharing = sharing_of(cluster.collector_class, workers=per_node)
+    return ClusterPlan(
+        entries=entries,
+        devices=_devices(cluster, nodes=nodes, visible_devices=visible_devices),
+        topology=Topology(
+            workers_per_node=per_node,
+            nodes_share_batches=sync,
+            workers_share_batches=sharing != "async",
+            leading_shape=((nodes,) if sync else ()) + ((per_node,) if sharing == "sync" else ()),
+        ),
+        collect=collect,
+        workers=workers,
+        cluster=cluster,
+        push_rule=push_rule,
+        link=link,
+        compression=cluster.compression,
+        min_nodes=cluster.min_nodes,
+        # An env's exception should not cost a wait in SLURM's queue.
+        isolate_workers=workers.on_env_error == "restart" and cluster.launcher != "mp",
+        starts=starts,
+    )
+
+
+def _cpus_per_node(entries: Sequence[Any], workers: int) -> int:
     """One for each process: the workers, those of their ParallelEnvs, and the node itself if it supervises several."""
     processes_per_worker = max(1 + entry.num_workers if isinstance(entry, ParallelEnv) else 1 for entry in entries)
     return workers * processes_per_worker + (workers > 1)
-
-
-def _topology(cluster: ClusterOptions, *, nodes: int, sync: bool) -> Topology:
-    given, workers = cluster.collector_class, cluster.num_workers_per_collector
-    kind = (_CLASSES.get(given, given) if isinstance(given, type) else given) or ("single" if workers == 1 else "sync")
-    if kind not in _CLASSES.values():
-        choices = ", ".join(f"{cls.__name__} or {name!r}" for cls, name in _CLASSES.items())
-        raise ValueError(f"collector_class must be {choices}, not {given!r}")
-    if kind == "single" and workers > 1:
-        raise ValueError(
-            f"collector_class 'single' has one worker, not num_workers_per_collector={workers}: use 'sync'"
-        )
-    return Topology(
-        workers_per_node=workers,
-        nodes_share_batches=sync,
-        workers_share_batches=kind != "async",
-        leading_shape=((nodes,) if sync else ()) + ((workers,) if kind == "sync" else ()),
-    )
 
 
 def _per_node(name: str, value: Any, nodes: int) -> list[Any]:
@@ -165,7 +180,7 @@ def _devices(cluster: ClusterOptions, *, nodes: int, visible_devices: Any) -> li
         if kwargs.get("device") is None and kwargs.get("devices") is None:
             devices.append([parse_device("visible_devices", default)] * workers)
         else:
-            devices.append(worker_devices(device=kwargs.get("device"), devices=kwargs.get("devices"), count=workers))
+            devices.append(worker_devices(kwargs, workers=workers))
     return devices
 
 

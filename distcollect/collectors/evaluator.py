@@ -8,9 +8,9 @@ import itertools
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,10 +18,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import nn
 
+from distcollect.batches.starts import Starts
 from distcollect.batches.tasks import Tasks, own_copy
-from distcollect.collectors.cluster import ClusterCollector
+from distcollect.collectors.cluster import plan_on_cluster
 from distcollect.collectors.options import (
-    GROUPS,
     BackendOptions,
     ClusterOptions,
     CollectOptions,
@@ -31,14 +31,17 @@ from distcollect.collectors.options import (
     WorkerOptions,
     check_tasks,
 )
+from distcollect.collectors.plan import entry_list
 from distcollect.collectors.surface import public_collector
 from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
+from distcollect.learner.run import Run, close_when_dropped
 from distcollect.learner.versions import PushRule
 from distcollect.policy.actor import Policy
 from distcollect.process.resources import start_thread
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
+from distcollect.util.errors import LaunchError
 
 _Weights: TypeAlias = nn.Module | Mapping[str, Any] | TensorDictBase | None
 _DEFAULT_EPISODES = 10
@@ -108,25 +111,28 @@ class Evaluator:
         run_name: str | None = ClusterOptions.run_name,
         forward_logs: bool = ClusterOptions.forward_logs,
     ) -> None:
-        arguments = {field.name: field.default for group in GROUPS for field in dataclasses.fields(group)} | locals()
-        episodes = checks.integer("episodes", episodes, 1)
+        arguments, episodes, starts = locals(), checks.integer("episodes", episodes, 1), Starts()
         listed = None if tasks is None else _list_tasks(tasks, episodes=episodes)
-        arguments |= {
-            "create_env_fn": create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn],
-            "trajs_per_batch": episodes if listed is None else len(listed),
-            "tasks": None if listed is None else itertools.cycle(listed),
-            # So that `distcollect status` goes on showing the training run.
-            "log_dir": checks.folder("log_dir", log_dir) / "evaluation",
-        }
-        del arguments["self"]
-        link = LinkSpec(BackendOptions.take(arguments).backend)
-        collector = ClusterCollector(arguments=arguments, sync=True, link=link, push_rule=PushRule(), in_rounds=True)
+        size, endless = (episodes, None) if listed is None else (len(listed), itertools.cycle(listed))
+        cluster = ClusterOptions.take(arguments)
+        plan = plan_on_cluster(
+            entry_list(create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn]),
+            collect=CollectOptions.take({**arguments, "trajs_per_batch": size, "tasks": endless}),
+            workers=WorkerOptions.take(arguments),
+            # A folder of its own, so that `distcollect status` goes on showing the training run.
+            cluster=dataclasses.replace(cluster, log_dir=Path(cluster.log_dir, "evaluation")),
+            sync=True,
+            link=LinkSpec(BackendOptions.take(arguments).backend),
+            push_rule=PushRule(),
+            starts=starts,
+        )
+        run = plan.start()
         #: The folder with the evaluator's status, job files and node logs.
-        self.run_dir = collector.run_dir
-        self._rounds = _Rounds(collector)
+        self.run_dir = run.folder
+        self._rounds = _Rounds(run, starts)
         #: The submitted rounds that `poll` has not returned, oldest first.
         self._submitted: collections.deque[_Round] = collections.deque()
-        weakref.finalize(self, self._rounds.close_dropped, os.getpid())
+        close_when_dropped(self, self._rounds.close)
 
     def evaluate(self, weights: _Weights = None) -> dict[str, Any]:
         """Play a round, after those that were submitted before, and wait for its result.
@@ -205,14 +211,18 @@ class _Round:
 class _Rounds:
     """Plays the rounds in a thread, so that the next one begins while the user trains."""
 
-    def __init__(self, collector: ClusterCollector) -> None:
-        self._collector, self._versions = collector, collector._run.versions
+    def __init__(self, run: Run, starts: Starts) -> None:
+        self._run, self._versions, self._starts = run, run.versions, starts
         self._changed = threading.Condition()
         self._waiting: collections.deque[_Round] = collections.deque()
         #: Why no more rounds are played.
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._play, name="distcollect-evaluator", daemon=True)
-        start_thread(self._thread)
+        try:
+            start_thread(self._thread)
+        except LaunchError as error:
+            run.close(error)
+            raise
 
     def add(self, weights: _Weights, *, tag: Any) -> _Round:
         if self._error is not None:
@@ -243,16 +253,14 @@ class _Rounds:
                 self._play_round(current)
                 del current  # don't hold its batch while idle
         except BaseException as error:
-            self._collector.shutdown()
+            self._run.close()
             self._stop(error)
 
     def _play_round(self, current: _Round) -> None:
         self._versions.push_snapshot(current.weights)
         current.weights = {}
-        batch = next(self._collector)
-        episodes = self._collector.pop_episodes()
-        starts = self._collector._run.starts
-        assert starts is not None
+        batch = self._run.deliver(self._run.collect(deadline=math.inf))
+        episodes = self._run.pop_episodes()
         returns = [episode["return"] for episode in episodes]
         with self._changed, np.errstate(all="ignore"):
             current.result = {
@@ -260,7 +268,7 @@ class _Rounds:
                 "lengths": [episode["length"] for episode in episodes],
                 "mean_return": np.mean(returns, axis=0).tolist(),
                 "episodes": episodes,
-                "same_starts": starts.are_same,
+                "same_starts": self._starts.are_same,
                 "batch": batch,
                 "tag": current.tag,
             }
@@ -274,14 +282,6 @@ class _Rounds:
 
     def close(self) -> None:
         self._stop(RuntimeError("the evaluator has been shut down"))
-        self._collector.shutdown()
+        self._run.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
-
-    def close_dropped(self, owner: int) -> None:
-        if os.getpid() != owner:  # a forked child, such as a DataLoader's
-            return
-        if threading.current_thread().name.startswith("distcollect"):  # as for a collector that is dropped
-            threading.Thread(target=self.close).start()
-        else:
-            self.close()

@@ -21,12 +21,13 @@ from tensordict.nn import InteractionType
 from torch import nn
 from torch.utils.data import DataLoader
 
-from distcollect.batches.dispatcher import MAX_BATCHES_AHEAD
+from distcollect.batches.base import MAX_BATCHES_AHEAD
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import FLAGS
 from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
+from distcollect.learner.versions import PushRule
 from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks
@@ -132,9 +133,9 @@ class Options:
 
     @classmethod
     def take(cls: type[Self], arguments: Mapping[str, Any]) -> Self:
-        """This group's share of a constructor's `locals()`, checked."""
-        fields = dataclasses.fields(cls)
-        return cls(**{each.name: each.metadata["check"](each.name, arguments[each.name]) for each in fields})
+        """This group's share of a constructor's arguments, checked. Those that its class lacks get their defaults."""
+        given = {each: arguments.get(each.name, each.default) for each in dataclasses.fields(cls)}
+        return cls(**{each.name: each.metadata["check"](each.name, value) for each, value in given.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,6 +244,13 @@ class PushOptions(Options):
     max_weight_update_interval: int | None = option(
         -1, _off_or_at_least(0), "Push the weights once this many batches have come under one version. -1 means never."
     )
+
+    def rule(self) -> PushRule:
+        if self.update_after_each_batch and self.max_weight_update_interval is not None:
+            raise ValueError(
+                "update_after_each_batch=True leaves no use for max_weight_update_interval: set that to -1"
+            )
+        return PushRule(every=1 if self.update_after_each_batch else None, max_age=self.max_weight_update_interval)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,10 @@
-"""Turns a collector's checked arguments into a run, and into the specs of its nodes."""
+"""Turns checked arguments into a run."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import itertools
 import logging
 import math
@@ -11,39 +14,47 @@ import secrets
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from distcollect.batches.base import Batches
+from distcollect.batches.episodes import EpisodeBatches
+from distcollect.batches.frames import FrameBatches
+from distcollect.batches.starts import Starts
 from distcollect.batches.tasks import Tasks
 from distcollect.batches.topology import Topology
-from distcollect.collectors.options import CollectOptions, PushOptions, WorkerOptions
+from distcollect.collectors.options import CollectOptions, Options, WorkerOptions
 from distcollect.envs.batch import EnvBatch, as_factory
 from distcollect.envs.creator import EnvCreator, one_each
-from distcollect.learner.run import BatchSettings
-from distcollect.learner.versions import PushRule
+from distcollect.learner.run import Delivery, Run
+from distcollect.learner.versions import PushRule, Versions
+from distcollect.loop.limits import EpisodeLimits
 from distcollect.loop.options import RolloutOptions
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
 from distcollect.policy.holdings import Holdings
+from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.shipping.context import Context
 from distcollect.shipping.equal_pickles import first_equals
 from distcollect.shipping.pickling import serialize
 from distcollect.shipping.shared_generators import seeding_shared_generators
-from distcollect.transport.messages import Limits, LinkSpec, NodeSpec, WorkerSpec
+from distcollect.supervise.pool import WorkerPool
+from distcollect.transport.messages import Event, Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks
 from distcollect.util.seeding import default_rank, seed_of_rank
 
 log = logging.getLogger("distcollect")
+T = TypeVar("T")
 #: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.
 _LEAST_BYTES_PER_FRAME = 34
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What a public class decides."""
+    """What a public class decides. A subclass says where the workers run."""
 
     #: The entries of `create_env_fn`, one for each node.
     entries: Sequence[Any]
@@ -58,31 +69,82 @@ class Plan:
     compression: str | None = None
     min_nodes: int | None = None
     isolate_workers: bool = False
-    #: Whether every batch numbers its tasks from 0, and so plays the same starts.
-    in_rounds: bool = False
+    #: Given if every batch is a round, which numbers its tasks from 0, and so should have the same starts.
+    starts: Starts | None = None
 
-    @property
-    def max_lag(self) -> int | None:
-        lag = self.workers.max_policy_lag
-        return 0 if lag is None and self.topology.nodes_share_batches else lag
+    def make_pool(self, emit: Callable[[Event], None], *, defers_blame: bool) -> WorkerPool:
+        raise NotImplementedError
 
-    @property
-    def interchangeable(self) -> bool:
-        """A run that starts without some of its nodes needs the others to do their work."""
-        return self.workers.interchangeable or (self.min_nodes is not None and self.min_nodes < len(self.entries))
+    def start(self) -> Run:
+        """Start the workers, without waiting for them."""
+        # Tensors that are made in inference mode cannot be written outside it, as a worker in this process would.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            return self.launch()
 
-    def rank(self) -> int:
+    def launch(self) -> Run:
+        run = self.new_run(self.make_pool)
+        run.launch(len(self.entries))
+        return run
+
+    def new_run(self, make_pool: Callable[..., WorkerPool]) -> Run:
+        options, built, source = self.collect, BuiltPolicies(), self._weights_source()
+        storing_device = require_device("storing_device", parse_device("storing_device", options.storing_device))
+        supply = WeightSupply(source=source, built=None if options.policy_factory is None else built)
+        policy = self._workers_policy(source)
+        factories, kinds = self._factories()
+        rollout = RolloutOptions(
+            limits=_by_name(EpisodeLimits, options),
+            reset_at_each_iter=options.reset_at_each_iter,
+            exploration=checks.exploration(options.exploration_type),
+            exclude_keys=options.exclude_keys,
+            is_evaluation=self.starts is not None,
+        )
+        batches = self._batches(replace(self.topology, kinds=kinds), rollout)
+        seed = secrets.randbits(128) if options.seed is None else options.seed
+        common = NodeSpec(
+            workers=(),
+            policy=policy,
+            context=None if self.link is None else pickle.dumps(Context.capture()),
+            frames=batches.fragment_frames,
+            options=rollout,
+            compression=self.compression,
+            limits=_by_name(Limits, self.workers),
+            link=self.link or LinkSpec("none"),
+            build_seed=(seed_of_rank(seed, self._rank()),),
+            isolate_workers=self.isolate_workers,
+            has_log=self.link is not None and self.link.kind != "shm",
+        )
+
+        def spec_of(node: int) -> NodeSpec:
+            entry = node % len(factories)  # nodes that are added later take the entries in turn
+            workers = zip(self.topology.workers_of(node), self.devices[entry], strict=True)
+            specs = tuple(WorkerSpec(id=id, factory=factories[entry], device=device) for id, device in workers)
+            return replace(common, workers=specs)
+
+        return Run(
+            batches=batches,
+            make_pool=functools.partial(make_pool, defers_blame=batches.defers_blame),
+            spec_of=spec_of,
+            versions=Versions(supply=supply, rule=self.push_rule),
+            policies=built,
+            delivery=replace(_by_name(Delivery, options), storing_device=storing_device),
+            min_nodes=self.min_nodes or len(self.entries),
+            seed=seed,
+            rank=self._rank,
+        )
+
+    def _rank(self) -> int:
         """What is mixed into the seeds of the envs and of the policy's sampling. Rounds are alike on all ranks."""
-        return 0 if self.in_rounds else default_rank()
+        return default_rank() if self.starts is None else 0
 
-    def weights_source(self) -> Holdings | Mapping[str, Any]:
+    def _weights_source(self) -> Holdings | Mapping[str, Any]:
         """Where the learner's own weights are."""
         policy = self.collect.policy
         if isinstance(policy, Mapping) and self.collect.policy_factory is not None:
             return policy
         return Holdings(checks.optional_callable("policy", policy))
 
-    def workers_policy(self, source: Holdings | Mapping[str, Any]) -> ActingPolicy | PolicyFactory | bytes:
+    def _workers_policy(self, source: Holdings | Mapping[str, Any]) -> ActingPolicy | PolicyFactory | bytes:
         """What each worker makes its policy from: pickled, unless the worker is in this process."""
         if (function := self.collect.policy_factory) is None:
             assert isinstance(source, Holdings)
@@ -94,91 +156,71 @@ class Plan:
             return serialize("policy_factory", factory)
         return replace(factory, is_in_learner=True, learners_policy=self.collect.policy)
 
-    def tasks(self) -> Tasks | None:
-        size = self.collect.trajs_per_batch
-        return None if size is None else Tasks(self.collect.tasks, batch_size=size, in_rounds=self.in_rounds)
-
-    def batch_settings(self) -> BatchSettings:
-        options, size = self.collect, self.collect.frames_per_batch
-        if size is not None:
-            envs = math.lcm(*(entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in self.entries))
-            checks.shares_evenly(size, self.topology.slots * envs)
-        name, least_frames = (
-            ("trajs_per_batch", options.trajs_per_batch) if size is None else ("frames_per_batch", size)
-        )
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if (least_frames or 0) * _LEAST_BYTES_PER_FRAME > memory:
-            raise ValueError(
-                f"{name}={least_frames} cannot fit in this host's {memory >> 30} GiB of memory: "
-                "use smaller batches, and total_frames for the length of the run"
+    def _factories(self) -> tuple[Sequence[EnvCreator | bytes], tuple[int, ...]]:
+        """Each entry's factory and kind. A factory is pickled once however many nodes use it, as it is now."""
+        pairs = list(
+            zip(
+                self.entries,
+                one_each("create_env_kwargs", self.collect.create_env_kwargs, len(self.entries)),
+                strict=True,
             )
-        return BatchSettings(
-            frames_per_batch=size,
-            trajs_per_batch=options.trajs_per_batch,
-            traj_format=options.traj_format,
-            total_frames=options.total_frames if size is None else _whole_batches(options.total_frames, size),
-            reset_at_each_iter=options.reset_at_each_iter,
+        )
+        creators = [EnvCreator(as_factory(entry), kwargs) for entry, kwargs in pairs]
+        if self.link is None:
+            return creators, (0,)
+        identities = [(id(entry), id(kwargs)) for entry, kwargs in pairs]
+        sent = seeding_shared_generators(creators, copies=self.topology.workers_per_node)
+        distinct = dict(zip(identities, sent, strict=True))
+        pickled = {identity: serialize("create_env_fn", creator) for identity, creator in distinct.items()}
+        # A run that starts without some of its nodes needs the others to do their work.
+        starts_short = self.min_nodes is not None and self.min_nodes < len(self.entries)
+        are_alike = self.workers.interchangeable or starts_short or len(set(pickled.values())) == 1
+        return [pickled[identity] for identity in identities], (0,) if are_alike else _kinds(creators)
+
+    def _batches(self, topology: Topology, rollout: RolloutOptions) -> Batches[Any]:
+        """The one place that tells the kinds of batch apart."""
+        options, lag = self.collect, self.workers.max_policy_lag
+        lag = 0 if lag is None and topology.nodes_share_batches else lag
+        if (size := options.frames_per_batch) is not None:
+            envs = math.lcm(*(entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in self.entries))
+            checks.shares_evenly(size, topology.slots * envs)
+            _require_memory("frames_per_batch", size)
+            return FrameBatches(
+                topology=topology,
+                max_lag=lag,
+                total_frames=_whole_batches(options.total_frames, size),
+                frames_per_batch=size,
+                init_random_frames=options.init_random_frames or 0,
+                split_trajs=options.split_trajs,
+                options=rollout,
+            )
+        assert options.trajs_per_batch is not None
+        _require_memory("trajs_per_batch", options.trajs_per_batch)
+        return EpisodeBatches(
+            topology=topology,
+            max_lag=lag,
+            total_frames=options.total_frames,
+            tasks=Tasks(options.tasks, batch_size=options.trajs_per_batch, in_rounds=self.starts is not None),
             init_random_frames=options.init_random_frames or 0,
-            split_trajs=options.split_trajs,
-            exclude_keys=options.exclude_keys,
-            postproc=options.postproc,
-            storing_device=require_device("storing_device", parse_device("storing_device", options.storing_device)),
+            traj_format=options.traj_format,
+            max_restarts=self.workers.max_restarts,
+            options=rollout,
+            starts=self.starts,
         )
 
 
-class NodeSpecs:
-    """Makes each node's spec. Each factory is pickled once however many nodes use it, as it is when this is made."""
+def _by_name(cls: type[T], options: Options) -> T:
+    """A dataclass whose fields are the options of the same names."""
+    return cls(**{name: getattr(options, name) for name in inspect.signature(cls).parameters})
 
-    def __init__(self, *, plan: Plan, policy: ActingPolicy | PolicyFactory | bytes) -> None:
-        self._plan, options, limits = plan, plan.collect, plan.workers
-        is_remote = plan.link is not None
-        keywords = one_each("create_env_kwargs", options.create_env_kwargs, len(plan.entries))
-        creators = [EnvCreator(as_factory(entry), kwargs) for entry, kwargs in zip(plan.entries, keywords, strict=True)]
-        self._factories: Sequence[EnvCreator | bytes] = creators
-        #: The plan's, with the kinds of the factories.
-        self.topology = plan.topology
-        self.seed = secrets.randbits(128) if options.seed is None else options.seed
-        if is_remote:
-            identities = [(id(entry), id(kwargs)) for entry, kwargs in zip(plan.entries, keywords, strict=True)]
-            sent = seeding_shared_generators(creators, copies=plan.topology.workers_per_node)
-            distinct = dict(zip(identities, sent, strict=True))
-            pickled = {identity: serialize("create_env_fn", creator) for identity, creator in distinct.items()}
-            self._factories = [pickled[identity] for identity in identities]
-            if not plan.interchangeable and len(set(pickled.values())) > 1:
-                self.topology = replace(plan.topology, kinds=_kinds(creators))
-        #: What all the nodes' specs have in common.
-        self.common = NodeSpec(
-            workers=(),
-            policy=policy,
-            context=pickle.dumps(Context.capture()) if is_remote else None,
-            frames=None if options.frames_per_batch is None else options.frames_per_batch // plan.topology.slots,
-            options=RolloutOptions(
-                max_frames_per_traj=options.max_frames_per_traj,
-                reset_at_each_iter=options.reset_at_each_iter,
-                exploration=checks.exploration(options.exploration_mode or options.exploration_type),
-                exclude_keys=options.exclude_keys,
-                is_evaluation=plan.in_rounds,
-            ),
-            compression=plan.compression,
-            limits=Limits(
-                heartbeat_timeout=limits.heartbeat_timeout,
-                step_timeout=limits.step_timeout,
-                fragment_timeout=limits.fragment_timeout,
-                startup_timeout=limits.startup_timeout,
-                on_env_error=limits.on_env_error,
-            ),
-            link=plan.link or LinkSpec("none"),
-            build_seed=(seed_of_rank(self.seed, plan.rank()),),
-            isolate_workers=plan.isolate_workers,
-            has_log=plan.link is not None and plan.link.kind != "shm",
+
+def _require_memory(name: str, least_frames: int) -> None:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if least_frames * _LEAST_BYTES_PER_FRAME > memory:
+        raise ValueError(
+            f"{name}={least_frames} cannot fit in this host's {memory >> 30} GiB of memory: "
+            "use smaller batches, and total_frames for the length of the run"
         )
-
-    def of(self, node: int) -> NodeSpec:
-        """Nodes that are added later take the entries of `create_env_fn` in turn."""
-        entry = node % len(self._factories)
-        workers = zip(self._plan.topology.workers_of(node), self._plan.devices[entry], strict=True)
-        specs = tuple(WorkerSpec(id=id, factory=self._factories[entry], device=device) for id, device in workers)
-        return replace(self.common, workers=specs)
 
 
 def _kinds(creators: Sequence[EnvCreator]) -> tuple[int, ...]:
@@ -209,20 +251,7 @@ def _depth_of_the_users_call() -> int:
     return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.startswith("distcollect."), modules))
 
 
-def push_rule(options: PushOptions) -> PushRule:
-    if options.update_after_each_batch and options.max_weight_update_interval is not None:
-        raise ValueError("update_after_each_batch=True leaves no use for max_weight_update_interval: set that to -1")
-    return PushRule(every=1 if options.update_after_each_batch else None, max_age=options.max_weight_update_interval)
-
-
 def entry_list(create_env_fn: Any) -> list[Any]:
     if not isinstance(create_env_fn, list | tuple) or not create_env_fn:
         raise TypeError(f"create_env_fn must be a list of env factories, such as [make_env] * 4, not {create_env_fn!r}")
     return list(create_env_fn)
-
-
-def worker_devices(*, device: Any, devices: Any, count: int) -> list[torch.device]:
-    if device is not None and devices is not None:
-        raise ValueError("device and devices mean the same: give one of them")
-    name, value = ("device", device) if devices is None else ("devices", devices)
-    return [parse_device(name, each) for each in one_each(name, value, count)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -76,6 +76,17 @@ class Fragment:
     env_statistics: bytes | None = None
     #: The warning about the first NaN that this worker's env has returned, if that is in this fragment.
     nan_warning: str | None = None
+
+
+def in_stretches(sources: Mapping[int, Fragment]) -> Iterator[tuple[slice, list[Fragment]]]:
+    """A full batch's slots with their fragments, cut wherever a worker comes again, as one that stands in does."""
+    start, by_worker = 0, dict[int, Fragment]()
+    for slot in range(len(sources)):
+        if sources[slot].worker in by_worker:
+            yield slice(start, slot), list(by_worker.values())
+            start, by_worker = slot, {}
+        by_worker[sources[slot].worker] = sources[slot]
+    yield slice(start, len(sources)), list(by_worker.values())
 
 
 def pack(recording: Recording, mode: str | None, allocate: Callable[[int], np.ndarray]) -> tuple[Layout, np.ndarray]:

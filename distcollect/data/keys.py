@@ -16,6 +16,10 @@ STEP_COUNT: Key = ("step_count",)
 ACTION_MASK: Key = ("action_mask",)
 #: In a group: which of its agents act on this step.
 PRESENT: Key = ("mask",)
+#: What the learner adds to a batch.
+TRAJ_IDS, TASK_ID, WORKER_ID, VERSION, MASK = (
+    ("collector", name) for name in ("traj_ids", "task_id", "worker_id", "policy_version", "mask")
+)
 
 
 def under_next(key: Key) -> Key:

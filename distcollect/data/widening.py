@@ -6,11 +6,11 @@ In all of these functions, the first `leading` dimensions of an array index its 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from distcollect.data.arrays import OBJECT, Shape, blank, to_tensor
+from distcollect.data.arrays import OBJECT, Arrays, Key, Shape, blank, to_tensor
 
 #: The shape and dtype of one value.
 Form = tuple[Shape, np.dtype]
@@ -62,6 +62,26 @@ def widened(values: np.ndarray, form: Form, *, leading: int) -> np.ndarray:
     for index in np.ndindex(objects.shape):
         objects[index] = values[index].copy()
     return objects
+
+
+def end_to_end(
+    parts: Sequence[tuple[int, Arrays]],
+    key: Key,
+    *,
+    form: Form | None = None,
+    allocate: Callable[[Shape, np.dtype], np.ndarray] = np.empty,
+) -> np.ndarray:
+    """The values of `key` in all `parts`, each of which comes with its length. Some may lack it, or have it narrower.
+
+    Without a `form`, they get the narrowest that holds them.
+    """
+    if len(parts) == 1:
+        return parts[0][1][key]
+    shape, dtype = form = form or common_form([part[key] for _, part in parts if key in part], leading=1)
+    arrays = [
+        widened(part[key], form, leading=1) if key in part else blank((length, *shape), dtype) for length, part in parts
+    ]
+    return np.concatenate(arrays, out=allocate((sum(map(len, arrays)), *shape), dtype))
 
 
 def _without_bfloat16(values: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,12 @@ from distcollect.data.specs import (
     UnboundedContinuousTensorSpec,
     to_size,
 )
+from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.calls import invoke
 from distcollect.envs.outcome import root_flags, root_reward
+from distcollect.envs.tensordict_adapter import TensorDictAdapter
 from distcollect.loop.errors import ENV_CODE, OUR_CODE, again_if_specs_change
+from distcollect.loop.rollout import roll_out
 from distcollect.util import checks
 
 
@@ -162,12 +165,20 @@ class EnvBase:
             policy: Any policy that a collector takes. None takes random actions.
             break_when_any_done: Whether to stop at the first end of an episode. If False, envs that end are reset.
         """
-        # The one import that points upwards. The loop is built on envs, and this method must not be a second loop.
-        from distcollect.envs.rollout import roll_out
+        steps, stop_at_done = checks.integer("max_steps", max_steps, 1), bool(break_when_any_done)
 
-        steps = checks.integer("max_steps", max_steps, 1)
-        attempt = partial(roll_out, self, steps=steps, policy=policy, stop_at_done=bool(break_when_any_done))
-        return self._on_device(again_if_specs_change(attempt))
+        def attempt() -> TensorDictBase:
+            # With a policy it works before the env's author has written its specs.
+            env = self._as_array_env(specs_are_optional=policy is not None)
+            env.start()
+            return roll_out(
+                env, steps=steps, policy=policy, device=torch.device(self.device), stop_at_done=stop_at_done
+            )
+
+        try:
+            return self._on_device(again_if_specs_change(attempt))
+        finally:
+            self._disturbed = True  # a collector that shares this env must start new trajectories
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of each env object behind this one, and list the results.
@@ -181,6 +192,9 @@ class EnvBase:
 
     def close(self) -> None:
         """Free whatever the env holds."""
+
+    def _as_array_env(self, *, specs_are_optional: bool = False) -> ArrayEnv:
+        return TensorDictAdapter(self, specs_are_optional=specs_are_optional)
 
     def _outcome(self, result: TensorDictBase) -> Arrays:
         """The root flags and the root reward of a step."""

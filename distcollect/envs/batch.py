@@ -20,6 +20,7 @@ from distcollect.data.spec_trees import composite_of, leaf_specs, observation_sp
 from distcollect.data.specs import Device, TensorSpec
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.creator import EnvCreator, one_each
+from distcollect.envs.native import NativeEnv
 from distcollect.util import checks
 
 Factory = Callable[..., Any]
@@ -74,7 +75,7 @@ def _described() -> Any:
     return _Described()
 
 
-class EnvBatch(ArrayEnv):
+class EnvBatch(NativeEnv):
     """Starts on first use. It is pickled as its recipe and the user's attributes, so every copy starts afresh."""
 
     batch_size: torch.Size = _described()

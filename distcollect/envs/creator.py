@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.base import EnvBase
 from distcollect.envs.libs.gym.backend import current_backend, set_gym_backend
 from distcollect.envs.libs.table import ADAPTERS
-from distcollect.envs.tensordict_adapter import TensorDictAdapter
 
 
 class EnvCreator:
@@ -55,11 +55,8 @@ def is_env(thing: Any) -> bool:
 
 def as_array_env(env: Any) -> ArrayEnv:
     """Whatever a factory returned, behind the one interface."""
-    if isinstance(env, ArrayEnv):
-        # The loop calls `step_into`, and so would bypass what a subclass adds to the TensorDict methods.
-        methods = ("_step", "_reset", "step", "reset")
-        overridden = any(getattr(type(env), name) is not getattr(ArrayEnv, name) for name in methods)
-        return TensorDictAdapter(env) if overridden else env
+    if isinstance(env, EnvBase):
+        return env._as_array_env()
     if is_env(env):
         for adapter in ADAPTERS:
             if adapter.accepts(env):

@@ -18,9 +18,9 @@ from distcollect.data.schema import Role, Schema
 from distcollect.data.specs import Device
 from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.infos import Info
 from distcollect.envs.processes import EnvProcesses, serve
 from distcollect.loop.actions import select
+from distcollect.loop.env import Info
 from distcollect.loop.errors import SpecsChanged
 from distcollect.loop.tape import Rows, Tape
 from distcollect.process.hardware import share_cpus

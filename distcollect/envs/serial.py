@@ -14,7 +14,7 @@ from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.calls import own_arguments
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.infos import Info
+from distcollect.loop.env import Info
 from distcollect.loop.errors import SpecsChanged, add_place
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
 
 from distcollect.data.arrays import (
@@ -21,6 +22,7 @@ from distcollect.data.arrays import (
     from_rows,
     group_shapes,
     numpy_dtype,
+    own_copy,
     same_values,
 )
 from distcollect.data.foreign_specs import our_spec
@@ -33,8 +35,9 @@ from distcollect.envs.array_env import ArrayEnv, refusal
 from distcollect.envs.calls import invoke
 from distcollect.envs.foreign_normalisers import VecNorms
 from distcollect.envs.group_outcomes import GroupOutcomes
-from distcollect.envs.infos import Info, plain_infos
+from distcollect.envs.infos import plain_infos
 from distcollect.envs.outcome import outcome_role, root_flags, root_reward
+from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE, SpecsChanged
 from distcollect.loop.tape import Rows, Tape
 
@@ -45,12 +48,11 @@ class TensorDictAdapter(ArrayEnv):
     """Gives a TensorDict env the array interface. All that the env returns is recorded, and is its next input."""
 
     def __init__(self, env: Any, *, specs_are_optional: bool = False) -> None:
-        super().__init__(batch_size=tuple(env.batch_size))
-        self.env = env
+        self.env, self.batch_size = env, torch.Size(env.batch_size)
         self._specs_are_optional = specs_are_optional
         self.has_dead_ends = isinstance(env, ArrayEnv) and env.has_dead_ends
         #: Rows that the env's next step is given besides its own entries and the action.
-        self.extra_inputs: Arrays = {}
+        self._extra_inputs: Arrays = {}
         self._size = tuple(env.batch_size)
         self._last_result: Arrays = {}
         self._last_reset: TensorDictBase | None = None
@@ -78,7 +80,9 @@ class TensorDictAdapter(ArrayEnv):
         self._action_specs = leaf_specs(self.action_spec, as_key(self.action_key))
         self._not_observations = {*FLAGS, REWARD, RESET, *self._action_specs}
         #: The batch dimensions that groups add, by the specs and by what the env has returned.
-        self._groups = self._declared_groups | spec_groups(self.action_spec, len(self._size), as_key(self.action_key))
+        dims = len(self._size)
+        self._groups = spec_groups(observations, dims) | spec_groups(state, dims)
+        self._groups |= spec_groups(actions, dims, as_key(self.action_key))
         self._outcomes = GroupOutcomes(rows=self.rows, declared={*self._required, *leaf_specs(self.state_spec)})
         self._has_stepped = False
 
@@ -94,8 +98,13 @@ class TensorDictAdapter(ArrayEnv):
         else:
             self._vec_norms.load(statistics)
 
-    def _set_seed(self, seed: int) -> None:
+    def set_seed(self, seed: int) -> int:
         self.env.set_seed(seed)
+        return seed
+
+    def see_outputs(self, written: Arrays) -> None:
+        others = (key for key in written if key[0] != "next" and key not in self.decode.group_dims)
+        self._extra_inputs = {key: own_copy(written[key]) for key in others}
 
     def was_disturbed(self) -> bool:
         # The mark is on the wrapped env, which is what the user holds. One of TorchRL's never has it.
@@ -157,7 +166,7 @@ class TensorDictAdapter(ArrayEnv):
         rows = slice(row_offset, row_offset + self.rows)
         written = actions if isinstance(actions, dict) else {as_key(self.action_key): actions}
         encoded = {key: _encode(spec, written[key][rows]) for key, spec in self._action_specs.items()}
-        td = self._input(tape, t, row_offset, self.extra_inputs | encoded)
+        td = self._input(tape, t, row_offset, self._extra_inputs | encoded)
         with ENV_CODE:
             td = self.env.step(td)
         following = td.get("next")
@@ -175,8 +184,8 @@ class TensorDictAdapter(ArrayEnv):
         return tape.put_outcome(rows, t, root_reward(following, self), flags[TERMINATED][:, 0], flags[TRUNCATED][:, 0])
 
     def _echoes(self, key: Key, values: np.ndarray) -> bool:
-        """Whether the env merely handed one of `extra_inputs` back, as one that edits its input does."""
-        return key in self.extra_inputs and same_values(self.extra_inputs[key], values)
+        """Whether the env merely handed one of `_extra_inputs` back, as one that edits its input does."""
+        return key in self._extra_inputs and same_values(self._extra_inputs[key], values)
 
     def _input(self, tape: Tape, t: int, row_offset: int, extra: Arrays) -> TensorDictBase:
         state = {key: tape.read(key, slice(row_offset, row_offset + self.rows), t) for key in tape.obs}

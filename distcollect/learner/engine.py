@@ -9,16 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from distcollect.batches.assembly import BatchBuffer, Schemas
-from distcollect.batches.dispatcher import Dispatcher
-from distcollect.batches.duplicates import Duplicates
-from distcollect.batches.env_shapes import EnvShapes
-from distcollect.batches.episodes import GroupBuffer, GroupedBatch
-from distcollect.batches.group_losses import GroupLosses
-from distcollect.batches.topology import Topology
-from distcollect.data.exclusion import hides_both_copies
+from distcollect.batches.assembly import Schemas
+from distcollect.batches.base import Batches, Buffer
 from distcollect.data.fragment import Fragment
 from distcollect.learner.env_calls import EnvCall, EnvCalls
 from distcollect.policy.supply import BuiltPolicies
@@ -60,15 +54,14 @@ class _Wait:
 
 
 class Engine:
-    """Owns the pool of workers, and fills batches with their fragments under the `Dispatcher`'s direction.
+    """Owns the pool of workers, and fills the buffers of `batches` with their fragments.
 
     Args:
         make_pool: Makes the pool, given the function that takes its events.
-        topology: Which workers share a batch.
-        spec: What all the nodes' specs have in common.
+        batches: Decides who collects what.
         policies: Checks what `policy_factory` built.
-        max_lag: See `Scheduler`.
-        max_restarts: How often a group of episodes may fail and run again.
+        calls: Keeps track of the calls of envs.
+        journal: Gets the losses and notices.
         pin_memory: Whether batches go to a GPU, and so should lie in page-locked memory.
     """
 
@@ -76,48 +69,33 @@ class Engine:
         self,
         *,
         make_pool: MakePool,
-        topology: Topology,
-        spec: NodeSpec,
+        batches: Batches[Any],
         policies: BuiltPolicies,
-        max_lag: int | None,
-        max_restarts: int,
+        calls: EnvCalls,
+        journal: Journal,
         pin_memory: bool,
     ) -> None:
-        self._topology, self._fragment_frames = topology, spec.frames
-        self.shapes = EnvShapes(topology=topology, spec=spec)
-        self._policies = policies
+        self._batches, self._scheduler, self._topology = batches, batches.scheduler, batches.topology
+        self._policies, self._calls, self._journal = policies, calls, journal
         self._memory = Recycler(keep=16, pinned=pin_memory)
         self._schemas = Schemas()
-        #: None if workers may differ in observations that never get here.
-        self._duplicates = None if hides_both_copies(spec.options.exclude_keys) else Duplicates()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._buffers: dict[int, BatchBuffer | GroupBuffer] = {}  # by pending batch
+        self._buffers: dict[int, Buffer] = {}  # by pending batch
         self._version_sent: int | None = None
-        self.calls = EnvCalls(topology)
         #: By lost worker: the serial of the first credit that was given after its loss.
         self._lost_at: dict[int, int] = {}
-        may_be_endless = spec.frames is None and spec.options.max_frames_per_traj is None
-        self._busy = BusyWorkers(episodes_may_be_endless=may_be_endless)
+        self._busy = BusyWorkers(episodes_may_be_endless=batches.may_be_endless)
         self._wait: _Wait | None = None
         self._error: Exception | None = None
         self.is_closed = False
-        self.journal = Journal()
-        self.restarts: collections.Counter[int] = collections.Counter()  # by node
-        self.pool = make_pool(self._on_event)
-        self.dispatcher = Dispatcher(
-            pool=self.pool,
-            topology=topology,
-            max_lag=max_lag,
-            entropy=spec.build_seed[0],
-            group_losses=GroupLosses(max_restarts=max_restarts) if spec.frames is None else None,
-        )
+        self._restarts: collections.Counter[int] = collections.Counter()  # by node
+        self._pool = batches.pool = make_pool(self._on_event)
 
     def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
-        self.calls.statistics.add_nodes(specs)
-        self.pool.add(specs)
+        self._pool.add(specs)
         with self._lock:
-            self.dispatcher.add_nodes(len(specs))
+            self._batches.add_nodes(len(specs))
 
     # In the pool's threads.
 
@@ -138,69 +116,66 @@ class Engine:
     def _apply(self, event: Joined | Reply | Notice | LearnedLimits | Busy | Retiring | Lost | Failed) -> None:
         match event:
             case Joined():
-                self.shapes.admit(event)
+                self._batches.admit(event)
                 self._policies.admit(event.built_policy, worker=event.worker)
-                for call in self.calls.join(event.worker):
-                    self.pool.send(call)
-                self.dispatcher.join(event.worker)
+                for call in self._calls.join(event.worker):
+                    self._pool.send(call)
+                self._batches.join(event.worker)
             case Reply():
-                self.calls.receive(event)
+                self._calls.receive(event)
             case Notice():
-                self.journal.record_notice(event)
+                self._journal.record_notice(event)
             case Busy():
                 self._busy.record(event)
             case Retiring():
-                self.dispatcher.retire(event.workers)
+                self._batches.retire(event.workers)
             case Lost():
-                self.journal.record_loss(event, tasks=self.dispatcher.describe_groups(event.workers))
+                self._journal.record_loss(event, tasks=self._batches.describe_work(event.workers))
                 self._busy.lose(event.workers)
-                self.restarts[self._topology.node_of(event.workers[0])] += 1
-                self.calls.lose(event.workers)
-                self._lost_at |= dict.fromkeys(event.workers, self.dispatcher.scheduler.next_serial)
-                for batch in self.dispatcher.lose(event):
+                self._restarts[self._topology.node_of(event.workers[0])] += 1
+                self._calls.lose(event.workers)
+                self._lost_at |= dict.fromkeys(event.workers, self._scheduler.next_serial)
+                for batch in self._batches.lose(event):
                     self._buffers.pop(batch.number, None)
             case Failed():
                 raise self._naming_tasks(event).exception()
 
     def _naming_tasks(self, failure: Failed) -> Failed:
-        if failure.worker is not None:
-            tasks = self.dispatcher.describe_groups([failure.worker])
-        else:
-            tasks = (
-                "" if failure.node is None else self.dispatcher.describe_groups(self._topology.workers_of(failure.node))
-            )
+        of_node = () if failure.node is None else self._topology.workers_of(failure.node)
+        tasks = self._batches.describe_work(of_node if failure.worker is None else [failure.worker])
         return replace(failure, message=f"{failure.message}\nIt was running {tasks}") if tasks else failure
 
     def _receive(self, fragments: list[Fragment]) -> None:
         for fragment in fragments:
             self._schemas.complete(fragment)
         credits = []
-        by_buffer: dict[BatchBuffer | GroupBuffer, dict[int, Fragment]] = {}  # and then by slot
+        by_buffer: dict[Buffer, dict[int, Fragment]] = {}  # and then by slot
         with self._lock:
             for fragment in () if self.is_closed else fragments:
-                if (credit := self.dispatcher.scheduler.credit(fragment.serial)) is None:
+                if (credit := self._scheduler.credit(fragment.serial)) is None:
                     continue
                 if (buffer := self._buffers.get(credit.batch.number)) is None:
-                    buffer = self._buffers[credit.batch.number] = self._new_buffer()
+                    buffer = self._buffers[credit.batch.number] = self._batches.new_buffer(self._memory)
                 by_buffer.setdefault(buffer, {})[credit.slot] = fragment
                 credits.append(credit)
         # Outside the lock. The credits stay valid: a worker's loss is reported by this same thread, or after it.
         for buffer, by_slot in by_buffer.items():
             buffer.fill(by_slot)
-            if self._duplicates and isinstance(buffer, BatchBuffer):  # two groups may be equal because their tasks are
-                for slot, fragment in by_slot.items():
-                    if notice := self._duplicates.check(fragment, buffer.arrays, slot):
-                        self._on_event(notice)
+            for notice in self._batches.inspect(buffer, by_slot):
+                self._on_event(notice)
         with self._lock:
             for credit in () if self.is_closed else credits:
-                self.dispatcher.arrive(credit)
+                self._batches.arrive(credit)
                 if not credit.batch.missing:
                     self._changed.notify_all()
 
-    def _new_buffer(self) -> BatchBuffer | GroupBuffer:
-        if self._fragment_frames is None:
-            return GroupBuffer(self._memory)
-        return BatchBuffer(self._topology.slots, self._memory, frames=self._fragment_frames)
+    # In any thread.
+
+    def node_rows(self) -> list[dict[str, Any]]:
+        return [row | {"restarts": self._restarts[node]} for node, row in enumerate(self._pool.report())]
+
+    def bytes_received(self) -> int:
+        return self._pool.bytes_received()
 
     # In the user's thread. A `deadline` is a time of `time.monotonic`.
 
@@ -213,8 +188,8 @@ class Engine:
     def describe_wait(self) -> str:
         """Which nodes the user is waiting for, and what they are doing."""
         with self._lock:
-            busy = self.dispatcher.scheduler.busy() | self.calls.awaited
-            return self.pool.describe(busy) + self._busy.describe(self.dispatcher.describe_groups)
+            busy = self._scheduler.busy() | self._calls.awaited
+            return self._pool.describe(busy) + self._busy.describe(self._batches.describe_work)
 
     def _wait_for(self, what: str, ready: Callable[[], T | None], deadline: float) -> T | None:
         """With the lock held, wait until `ready` gives something. Returns None if the deadline comes first."""
@@ -238,26 +213,24 @@ class Engine:
     def wait_for_nodes(self, count: int, *, deadline: float = math.inf) -> bool:
         """Whether `count` nodes were ready by the deadline."""
         with self._lock:
-            what = f"{count} of {self.dispatcher.nodes} nodes to join"
-            return bool(self._wait_for(what, lambda: self.dispatcher.ready_nodes() >= count, deadline))
+            what = f"{count} of {self._batches.nodes} nodes to join"
+            return bool(self._wait_for(what, lambda: self._batches.ready_nodes() >= count, deadline))
 
-    def collect(
-        self, weights: Weights, *, grouped: Sequence[GroupedBatch], deadline: float
-    ) -> BatchBuffer | GroupBuffer | None:
-        """The next batch. After None, the request stays open. `grouped` are batches of episodes to begin."""
+    def collect(self, weights: Weights, *, deadline: float) -> Buffer | None:
+        """The next batch. After None, the request stays open."""
         self._memory.pin_what_was_missing()
         with self._lock:
             self.raise_if_ended()
             if weights.version != self._version_sent:
-                self.pool.send(replace(weights, tensors=self._policies.fit(weights.tensors)))
+                self._pool.send(replace(weights, tensors=self._policies.fit(weights.tensors)))
                 self._version_sent = weights.version
             try:
-                self.dispatcher.request(weights.version, grouped)
+                self._batches.request(weights.version)
             except WorkerError as error:  # from the worker in this process
-                if tasks := self.dispatcher.describe_groups([0]):
+                if tasks := self._batches.describe_work([0]):
                     error.message += f"\nIt was running {tasks}"
                 raise
-            if (batch := self._wait_for("a batch", self.dispatcher.scheduler.deliver, deadline)) is None:
+            if (batch := self._wait_for("a batch", self._scheduler.deliver, deadline)) is None:
                 return None
             buffer = self._buffers.pop(batch.number, None)
             self.raise_if_ended()  # a signal handler may have closed the engine since the wait
@@ -281,16 +254,16 @@ class Engine:
         """The replies of all live workers to a call on their envs. If it `lasts`, later workers get it too."""
         with self._lock:
             self.raise_if_ended()
-            for call in self.calls.begin(name, env_call, workers=self.dispatcher.scheduler.live, lasts=lasts):
-                self.pool.send(call)
-            self._wait_for("configure_env" if lasts else "call_env", lambda: not self.calls.awaited, math.inf)
-            return self.calls.finish()
+            for call in self._calls.begin(name, env_call, workers=self._scheduler.live, lasts=lasts):
+                self._pool.send(call)
+            self._wait_for("configure_env" if lasts else "call_env", lambda: not self._calls.awaited, math.inf)
+            return self._calls.finish()
 
     def restore_configuration(self, calls: Mapping[str, EnvCall]) -> None:
         """Make a checkpoint's calls of `configure_env` on every env, before its first step."""
         with self._lock:
-            for call in self.calls.restore(calls, workers=self.dispatcher.scheduler.live):
-                self.pool.send(call)
+            for call in self._calls.restore(calls, workers=self._scheduler.live):
+                self._pool.send(call)
 
     def close(self) -> None:
         """End the workers. A signal handler may call this, even one that interrupted another method."""
@@ -300,6 +273,6 @@ class Engine:
             self.is_closed = True
             self._changed.notify_all()
         with released(self._lock):
-            self.pool.close()
+            self._pool.close()
         self._buffers.clear()
         self._memory = Recycler()

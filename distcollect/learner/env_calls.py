@@ -54,11 +54,11 @@ class EnvCall:
 class EnvCalls:
     """Makes the `Call`s to send, and takes their replies."""
 
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, statistics: EnvStatistics) -> None:
         self._topology = topology
         self._numbers = itertools.count()
         #: A new worker loads them after its configuration.
-        self.statistics = EnvStatistics(topology)
+        self._statistics = statistics
         #: By `setting_name`, the latest `configure_env` that succeeded, oldest first. It is replaced, never edited.
         self.configuration: Mapping[str, EnvCall] = {}
         #: The number and name of the user's latest call, and the call if workers that join meanwhile need it too.
@@ -103,7 +103,7 @@ class EnvCalls:
         return calls
 
     def _repeat(self, worker: int, calls: Mapping[str, EnvCall]) -> list[Call]:
-        pickles = {name: call.pickled for name, call in calls.items()} | self.statistics.calls_for(worker)
+        pickles = {name: call.pickled for name, call in calls.items()} | self._statistics.calls_for(worker)
         numbers = {name: next(self._numbers) for name in pickles}
         self._repeats |= {number: (worker, name) for name, number in numbers.items()}
         return [

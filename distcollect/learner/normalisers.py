@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from distcollect.batches.assembly import MASK, TRAJ_IDS
 from distcollect.compat.modules import ModuleWithFixedDtypes
 from distcollect.data.arrays import Key, format_key
-from distcollect.data.keys import NEXT_DONE, NEXT_REWARD
+from distcollect.data.keys import MASK, NEXT_DONE, NEXT_REWARD, TRAJ_IDS
 from distcollect.util import checks
 
 #: A lost trajectory never ends, and nothing in a batch tells it from one whose worker is slow. So a `RewardScaler`

@@ -59,6 +59,8 @@ class Versions:
 
     def __init__(self, *, supply: WeightSupply, rule: PushRule) -> None:
         self._supply, self._rule = supply, rule
+        #: Whether a version has nothing in it.
+        self.are_empty = supply.is_empty
         self._store = TensorStore()
         self._choice: _Choice | None = None
         self._push: _Push | None = None

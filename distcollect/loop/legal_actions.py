@@ -10,8 +10,8 @@ import numpy as np
 
 from distcollect.data.arrays import Arrays, Key
 from distcollect.data.schema import Role, Schema
-from distcollect.envs.array_env import ArrayEnv
 from distcollect.loop.actions import select
+from distcollect.loop.env import SteppedEnv
 from distcollect.loop.masks import ActionMask, find_masks, warn_of_misfit
 from distcollect.loop.tape import Tape
 
@@ -19,7 +19,7 @@ from distcollect.loop.tape import Tape
 class LegalActions:
     """Knows the masks on an env's tape. `idle_rows` gives the rows whose next step is not recorded."""
 
-    def __init__(self, env: ArrayEnv, *, idle_rows: Callable[[], Sequence[int]]) -> None:
+    def __init__(self, env: SteppedEnv, *, idle_rows: Callable[[], Sequence[int]]) -> None:
         self._env, self._idle_rows = env, idle_rows
         self._masks: list[ActionMask] = []
         #: The schema in which `_masks` were found.

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensordict.nn import InteractionType
 
 from distcollect.data.arrays import Key
+from distcollect.loop.limits import EpisodeLimits
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutOptions:
     """Where the loop ends episodes by itself, how the policy explores, and what is left out."""
 
-    max_frames_per_traj: int | None
-    reset_at_each_iter: bool
+    limits: EpisodeLimits = field(default_factory=EpisodeLimits)
+    reset_at_each_iter: bool = False
     #: None leaves each probabilistic module to its own default.
     exploration: InteractionType | None
     exclude_keys: tuple[Key, ...] = ()

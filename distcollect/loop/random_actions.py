@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from distcollect.data.arrays import Arrays, Key, as_key, format_key, is_leaf, leaves, to_rows
 from distcollect.data.spec_trees import bare_action_spec
 from distcollect.data.specs import TensorSpec
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.loop.env import SteppedEnv
 from distcollect.loop.masks import set_random_actions
 from distcollect.util.seeding import PrivateGenerators
 
@@ -65,7 +65,7 @@ def missing_dimensions(
 class RandomActions:
     """Draws from the spec of a `RandomPolicy`, if there is one, and otherwise from the env's."""
 
-    def __init__(self, env: ArrayEnv, policy: RandomPolicy | None) -> None:
+    def __init__(self, env: SteppedEnv, policy: RandomPolicy | None) -> None:
         self._size, self._rows = tuple(env.batch_size), env.rows
         self._key = env.decode.key
         env_spec = bare_action_spec(env.action_spec, self._key) if not env.action_key else env.action_spec
@@ -87,7 +87,7 @@ class RandomActions:
                 f"the RandomPolicy's spec does not fit the env ({misfit}), so it draws from the env's", stacklevel=1
             )
 
-    def _misfit(self, env: ArrayEnv) -> str | None:
+    def _misfit(self, env: SteppedEnv) -> str | None:
         """Why the env would refuse what the spec draws. Another library's spec can only be judged by its draws."""
         try:
             with PrivateGenerators(torch.device("cpu")):

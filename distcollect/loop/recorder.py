@@ -11,7 +11,7 @@ import torch
 from distcollect.data.arrays import Arrays, Key, blank, format_key, own_copy, same_values
 from distcollect.data.keys import FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_COUNT, under_next
 from distcollect.data.schema import Field, Role, Schema
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.loop.env import SteppedEnv
 from distcollect.loop.errors import clear_blame
 from distcollect.loop.legal_actions import LegalActions
 from distcollect.loop.random_actions import RandomActions, RandomPolicy
@@ -21,7 +21,7 @@ from distcollect.policy.local_actor import LocalActor
 from distcollect.policy.networks import Networks
 
 
-def keys_of(env: ArrayEnv) -> EnvKeys:
+def keys_of(env: SteppedEnv) -> EnvKeys:
     return EnvKeys(
         batch_size=tuple(env.batch_size),
         observations=list(env.schema.stored_once),
@@ -33,7 +33,7 @@ def keys_of(env: ArrayEnv) -> EnvKeys:
 
 
 def choose_actor(
-    env: ArrayEnv, policy: Policy | None, *, device: torch.device, pushed: Networks | None
+    env: SteppedEnv, policy: Policy | None, *, device: torch.device, pushed: Networks | None
 ) -> Actor | RandomActions:
     """What acts for `policy`. The other arguments are those of `LocalActor`."""
     if policy is None or type(policy) is RandomPolicy:
@@ -48,8 +48,8 @@ class Recorder:
     entries at the root, except for actions, come back too if it reads them.
     """
 
-    def __init__(self, env: ArrayEnv, actor: Actor | RandomActions, *, counts_steps: bool) -> None:
-        self._env, self._counts_steps = env, counts_steps
+    def __init__(self, env: SteppedEnv, actor: Actor | RandomActions, *, counts_steps: bool) -> None:
+        self._env, self.counts_steps = env, counts_steps
         self.always_random = isinstance(actor, RandomActions)
         self._actor = Actor() if isinstance(actor, RandomActions) else actor
         self._random = actor if isinstance(actor, RandomActions) else RandomActions(env, None)
@@ -107,7 +107,7 @@ class Recorder:
             inputs |= {key: own_copy(value) for key, value in self.task_inputs.items()}
         if self.wants_is_init:
             inputs[IS_INIT] = (episode_start == t)[:, None]
-        if self._counts_steps:
+        if self.counts_steps:
             inputs[STEP_COUNT] = (t - episode_start)[:, None]
         rows = self.rows
         rows.step, rows.episode_start = t, episode_start
@@ -204,3 +204,30 @@ class Recorder:
                 raise ValueError(
                     f"the policy wrote {format_key(under_next(key))}, which the env's step gives: use another key"
                 )
+
+
+class LenientRecorder(Recorder):
+    """Allows what a loop written by hand allows, since a rollout need not fit other workers' fragments.
+
+    The policy may write a key on some steps only, or in several dtypes, and a TensorDict env sees all that it wrote.
+    """
+
+    def _record(self, tape: Tape, t: int, written: Arrays) -> None:
+        complete = {key: blank(column[:, t].shape, column.dtype) for key, column in self._outputs.items()}
+        for key, value in written.items():
+            complete[key] = self._make_room(tape, key, value)
+        super()._record(tape, t, complete)
+        self._env.see_outputs(written)
+
+    def _make_room(self, tape: Tape, key: Key, value: np.ndarray) -> np.ndarray:
+        """Add or widen the column of `key`, and return `value` in the column's dtype."""
+        if key not in self._outputs:
+            self._add_column(tape, key, value)
+        elif value.dtype == self.columns[key].dtype:
+            return value
+        else:
+            self.columns[key] = self.columns[key].astype(np.result_type(self.columns[key], value))
+        self._outputs[key] = self.columns[key]
+        self._describe_columns()
+        self._carry_outputs()
+        return value.astype(self.columns[key].dtype)

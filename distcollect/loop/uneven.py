@@ -1,88 +1,97 @@
-"""The loop's bookkeeping for vector envs that spend a dummy step on each reset."""
+"""The ending for vector envs that spend a dummy step on each reset."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from distcollect.data.keys import NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED
 from distcollect.data.played import IN_A_GAP, Episodes, Played
-from distcollect.data.recording import Recording, episode_ends
-from distcollect.loop.stepper import Rollout, Steps
+from distcollect.data.recording import episode_ends
+from distcollect.loop.ending import Ending, Steps, truncate_last_step
+from distcollect.loop.env import SteppedEnv
+from distcollect.loop.options import RolloutOptions
+from distcollect.loop.recorder import Recorder
+from distcollect.loop.running_episodes import RunningEpisodes
 
 
-class UnevenRollout(Rollout):
-    """Steps until every row has enough real steps, and keeps the first of them.
+class DummyStepAtEnd(Ending):
+    """Steps until every row has `steps` real steps, and keeps the first of them.
 
     A row with fewer resets gets there sooner. Its surplus is dropped, so its trajectory is truncated at the gap.
     The episode log gets the env's own episodes all the same, as the recording's `played`.
     """
 
-    def _capacity(self) -> int:
-        return 2 * self._steps  # at worst, a dummy step before every real one
+    def __init__(self, env: SteppedEnv, recorder: Recorder, *, steps: int, options: RolloutOptions) -> None:
+        # At worst, there is a dummy step before every real one.
+        super().__init__(RunningEpisodes(env, recorder, steps=2 * steps, limits=options.limits))
+        self._steps, self._resets_each_time, self._rows = steps, options.reset_at_each_iter, recorder.rows
 
-    def _rewind(self) -> None:
-        self._began_with_reset = self._needs_reset
-        if self._needs_reset:
-            self.recorder.rows.idle = ()
+    def rewind(self) -> None:
+        episodes, self._began_with_reset = self.episodes, self.needs_reset
+        if self.needs_reset:
+            self._rows.idle = ()
             #: The `totals` of each row's running episode.
             self._totals: np.ndarray | float = 0.0
-        super()._rewind()
-        self._is_real = np.zeros((self._tape.rows, self._tape.steps), bool)
-        self._real_steps = np.zeros(self._tape.rows, np.int64)
+        episodes.rewind(reset=self.needs_reset)
+        episodes.forget_ends()
+        self.needs_reset = self._resets_each_time
+        self._steps_before = -episodes.start
+        self._steps_before[list(self._rows.idle)] = 0
+        self._is_real = np.zeros((episodes.tape.rows, episodes.tape.steps), bool)
+        self._real_steps = np.zeros(episodes.tape.rows, np.int64)
 
-    def _find_next_limit_step(self) -> int:
-        return 0  # every step must be counted
-
-    def _after_step(self, t: int, ended: Sequence[int]) -> bool:
+    def after_step(self, t: int, ended: Sequence[int]) -> bool:
         self._is_real[:, t] = True
-        if dummy_rows := list(self.recorder.rows.idle):
+        if dummy_rows := list(self._rows.idle):
             self._is_real[dummy_rows, t] = False
-            self._begin_trajectories(dummy_rows, t + 1)
-        self.recorder.rows.idle = ended
+            self.episodes.begin(dummy_rows, t + 1)
+        self._rows.idle = ended
         self._real_steps += self._is_real[:, t]
         if ended:
-            self._final_infos += self._env.last_infos(list(ended), 0)
+            self.episodes.final_infos += self.episodes.env.last_infos(list(ended), 0)
         return t + 1 >= self._steps and bool(self._real_steps.min() >= self._steps)
 
-    def _gather(self) -> Steps:
-        rows = np.arange(self._tape.rows)
+    def take(self) -> Steps:
+        episodes, steps = self.episodes, self._first_real_steps()
+        if self._resets_each_time:
+            truncate_last_step(episodes.tape.schema, steps)
+        steps.played, steps.cuts = self._played(), []
+        steps.last_infos = episodes.env.last_infos(episodes.all_rows, 0)
+        cut_rows = steps.played.ended.rows[steps.played.is_cut]
+        steps.final_infos = episodes.final_infos + [steps.last_infos[row] for row in cut_rows]
+        return steps
+
+    def _first_real_steps(self) -> Steps:
+        episodes, rows = self.episodes, np.arange(self.episodes.tape.rows)
         # Where each row's first real steps lie on the tape: a stable sort puts them in front, in order.
         kept = np.argsort(~self._is_real, axis=1, kind="stable")[:, : self._steps]
-        columns = {key: column[rows[:, None], kept] for key, column in self._columns().items()}
+        columns = {key: column[rows[:, None], kept] for key, column in episodes.columns().items()}
 
         has_surplus = self._real_steps > self._steps
         ended = (columns[NEXT_TERMINATED] | columns[NEXT_TRUNCATED])[..., 0]
         columns[NEXT_TRUNCATED][has_surplus & ~ended[:, -1], -1] = True
         if has_surplus.any():
-            self._begin_trajectories(np.flatnonzero(has_surplus).tolist(), self._taken)
+            episodes.begin(np.flatnonzero(has_surplus).tolist(), episodes.taken)
 
         # No reset overwrites a final observation here: it lies on the tape, right after its step.
         end_rows, end_steps = episode_ends(columns[NEXT_TERMINATED] | columns[NEXT_TRUNCATED])
-        obs = self._tape.obs.items()
+        obs = episodes.tape.obs.items()
         return Steps(
             observations={key: column[rows[:, None], kept] for key, column in obs},
             last_observations={key: column[rows, kept[:, -1] + 1] for key, column in obs},
             final_observations={key: column[end_rows, kept[end_rows, end_steps] + 1] for key, column in obs},
             columns=columns,
-            last_infos=[{}] * len(rows),  # `_finish` gives those of the played episodes instead
+            steps_before=self._steps_before,
+            last_infos=[{}] * len(rows),  # `take` gives those of the played episodes instead
             final_infos=[{}] * len(end_rows),
-            cuts=[],
         )
-
-    def _finish(self, steps: Steps) -> Recording:
-        final_infos, last_infos = self._final_infos, self._env.last_infos(self._all_rows, 0)
-        played = self._played()
-        final_infos += [last_infos[row] for row in played.ended.rows[played.is_cut]]
-        recording = super()._finish(steps)
-        return dataclasses.replace(recording, played=played, cuts=[], final_infos=final_infos, last_infos=last_infos)
 
     @np.errstate(all="ignore")  # rewards may be infinite
     def _played(self) -> Played:
         """Add up all the real steps on the tape. A *piece* is the part of an episode that lies there."""
-        tape, taken, every_row = self._tape, self._taken, np.arange(self._tape.rows)
+        tape, taken = self.episodes.tape, self.episodes.taken
         is_real = self._is_real[:, :taken]
         rewards = tape.outcomes[NEXT_REWARD][:, :taken].reshape(tape.rows, taken, -1)
         # With one more step, which counts for nothing, each row ends in a piece that is still running.
@@ -105,8 +114,8 @@ class UnevenRollout(Rollout):
 
         is_over = np.zeros_like(starts_piece)
         is_over[:, :-1] = starts_piece[:, 1:]
-        running = episodes(every_row, taken)
-        if self._options.reset_at_each_iter:
+        running = episodes(np.arange(tape.rows), taken)
+        if self._resets_each_time:
             is_over[:, -1] = running.totals[:, 0] > 0
             running.totals[:] = 0
         rows, times = episode_ends(is_over[..., None])

@@ -49,7 +49,7 @@ def find_call(stack: list[FrameType], command: Command) -> RunningCall | None:
         if isinstance(command, Collect) and (kind := _KINDS.get(name)):
             if kind not in kinds:  # random actions may be drawn through `act`, or in the place of a missing policy
                 return RunningCall(kind=_RANDOM_ACTIONS, frame=frame)
-            loop = next((each for its_name, each in ours if its_name == _LOOP and command.group is not None), None)
+            loop = next((each for its_name, each in ours if its_name == _LOOP), None)
             finished = kinds if _is_past_first_step(frame, loop) else kinds[: kinds.index(kind)]
             return RunningCall(kind=kind, frame=frame, finished=finished)
     return None
@@ -62,9 +62,6 @@ def kinds_in(command: Command) -> tuple[str, ...]:
     return (f"the env's {command.name.partition('(')[0]}()",) if isinstance(command, Call) else ()
 
 
-def _is_past_first_step(call: FrameType, loop_of_group: FrameType | None) -> bool:
-    if call.f_locals.get("t", 0) > 0:
-        return True
-    # A group fills one tape after another, and only the first tape's step 0 is its first step.
-    episode_start = loop_of_group.f_locals.get("episode_start") if loop_of_group else None
-    return episode_start is not None and episode_start.min() < 0
+def _is_past_first_step(call: FrameType, loop: FrameType | None) -> bool:
+    """A group fills one tape after another, and only the first tape's step 0 is its first step."""
+    return bool(call.f_locals.get("t", 0) > 0 or (loop is not None and not loop.f_locals["is_first_tape"]))

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcollect.batches.assembly import TRAJ_IDS, in_stretches
 from distcollect.data.arrays import Arrays, Key, Shape
-from distcollect.data.fragment import Fragment
-from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED
+from distcollect.data.fragment import Fragment, in_stretches
+from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, TRAJ_IDS
 from distcollect.data.played import IN_A_GAP, Episodes, Played
 from distcollect.data.schema import Role, Schema
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import collections
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from distcollect.batches.topology import Topology
 from distcollect.data.fragment import BUSY_WITH, WARM_UP, Fragment
-from distcollect.learner.engine import Engine
 from distcollect.report.episode_log import EpisodeLog
 
 _NOT_BUSY = (0.0, 0.0, 0.0)
@@ -19,8 +17,8 @@ _NOT_BUSY = (0.0, 0.0, 0.0)
 class Statistics:
     """Rates count from the first credit to the latest batch, so they leave out the start-up and the queue."""
 
-    def __init__(self, *, topology: Topology, log: EpisodeLog) -> None:
-        self._topology, self._log = topology, log
+    def __init__(self, *, node_of: Callable[[int], int], log: EpisodeLog) -> None:
+        self._node_of, self._log = node_of, log
         self._first_credit_at: float | None = None
         self._waiting_since: float | None = None
         self._elapsed = self._waited = 0.0
@@ -45,7 +43,7 @@ class Statistics:
         assert self._first_credit_at is not None
         self._elapsed, lag = time.perf_counter() - self._first_credit_at, 0
         for fragment in fragments:
-            node = self._topology.node_of(fragment.worker)
+            node = self._node_of(fragment.worker)
             self._frames[node] += fragment.layout.rows * fragment.layout.steps
             (env, policy, packing), more = self._busy_seconds.get(node, _NOT_BUSY), fragment.busy_seconds
             self._busy_seconds[node] = env + more[0], policy + more[1], packing + more[2]
@@ -59,7 +57,7 @@ class Statistics:
     def _rate(self, frames: int) -> float:
         return frames / self._elapsed if self._elapsed else 0.0
 
-    def report(self, *, frames: int, engine: Engine) -> dict[str, Any]:
+    def report(self, *, frames: int, node_rows: list[dict[str, Any]], bytes_received: int) -> dict[str, Any]:
         """Any thread may call this."""
         nodes = [
             {
@@ -68,14 +66,13 @@ class Statistics:
                 "frames": self._frames[node],
                 "frames_per_second": self._rate(self._frames[node]),
                 "busy_seconds": dict(zip(BUSY_WITH, self._busy_seconds.get(node, _NOT_BUSY), strict=True)),
-                "restarts": engine.restarts[node],
             }
-            for node, row in enumerate(engine.pool.report())
+            for node, row in enumerate(node_rows)
         ]
         return {
             "frames": frames,
             "frames_per_second": self._rate(sum(node["frames"] for node in nodes)),
-            "bytes_received": engine.pool.bytes_received(),
+            "bytes_received": bytes_received,
             "wait_seconds": self._wait_seconds(),
             "policy_lag": self._lag,
             "restarts": sum(node["restarts"] for node in nodes),

@@ -13,13 +13,13 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-from distcollect.learner.run import Run, describe_failure
 from distcollect.process.resources import start_thread
 from distcollect.report.journal import Entry
 from distcollect.transport.listener import Credentials
 from distcollect.util import private_folder
+from distcollect.util.errors import describe_failure
 
 log = logging.getLogger("distcollect")
 
@@ -163,10 +163,26 @@ def _mean_return(stats: dict[str, Any]) -> float | None:
     return sum(finite) / len(finite) if finite else None
 
 
+class ReportedRun(Protocol):
+    """What the status needs of a `Run`. Any thread may read it."""
+
+    total_frames: int | None
+    has_started: bool
+    failure: str | None
+
+    def stats(self) -> dict[str, Any]: ...
+
+    def events(self) -> list[Entry]: ...
+
+    def is_finished(self) -> bool: ...
+
+    def is_closed(self) -> bool: ...
+
+
 class StatusWriter:
     """Writes a run's status every few seconds, and once more when it is closed. Only its thread touches the disk."""
 
-    def __init__(self, run: Run, run_dir: Path) -> None:
+    def __init__(self, run: ReportedRun, run_dir: Path) -> None:
         self._run, self._run_dir = run, run_dir
         self._started_at = time.time()
         self._history, self._pace = History(), Pace()
@@ -206,8 +222,8 @@ class StatusWriter:
 
     def _status(self) -> Status:
         run, state, now = self._run, self._state, time.time()
-        stats, events = run.stats(), list(run.engine.journal.latest)
-        if not run.engine.is_closed:  # a slow shutdown is no stall
+        stats, events = run.stats(), run.events()
+        if not run.is_closed():  # a slow shutdown is no stall
             self._last_seen_open = time.monotonic()
         self._history.add(
             Sample(
@@ -226,7 +242,7 @@ class StatusWriter:
             pid=os.getpid(),
             started_at=self._started_at,
             written_at=now,
-            total_frames=run.settings.total_frames,
+            total_frames=run.total_frames,
             has_started=run.has_started,
             recent=self._pace.measure(stats, now=self._last_seen_open),
             stats=stats,

@@ -35,7 +35,7 @@ class OwnGenerators:
 
     def reseed(self, seed: int) -> None:
         """Let the state start from `seed` again. Call this outside the context."""
-        seeds = spawn_seeds(np.random.SeedSequence(seed, spawn_key=_STREAM), len(self._generators))
+        seeds = spawn_seeds(seed, len(self._generators), key=_STREAM)
         self._set_aside = [_state(_seeded_like(each, own)) for each, own in zip(self._generators, seeds, strict=True)]
 
     def _swap(self, *_: object) -> None:

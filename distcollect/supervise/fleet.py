@@ -67,6 +67,7 @@ class Fleet:
         max_restarts: See `Supervisor`.
         startup_timeout: See `Supervisor`.
         handover: See `Supervisor`.
+        defers_blame: See `Supervisor`.
         min_members: How many members' jobs must fit within the site's limit on jobs; the rest come later. None is all.
         run_dir: Where remote nodes find the run's credentials.
         port: The port to listen on, or 0 for any.
@@ -83,6 +84,7 @@ class Fleet:
         max_restarts: int | None,
         startup_timeout: float,
         handover: bool = False,
+        defers_blame: bool = False,
         min_members: int | None = None,
         run_dir: Path | None = None,
         port: int = 0,
@@ -128,6 +130,7 @@ class Fleet:
                 max_restarts=max_restarts,
                 startup_timeout=startup_timeout,
                 handover=handover,
+                defers_blame=defers_blame,
                 address=f"port {self._listener.port} of {' or '.join(addresses)}",
                 epoch=time.time() - time.monotonic(),
             )
@@ -164,7 +167,6 @@ class Fleet:
                         name=self._name_of(number, spec),
                         workers=tuple(worker.id for worker in spec.workers),
                         now=time.monotonic(),
-                        runs_groups=spec.frames is None,
                     )
                     for number, spec in enumerate(specs, first)
                 ]

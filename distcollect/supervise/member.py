@@ -94,8 +94,6 @@ class Member:
     workers: tuple[int, ...]
     #: The incarnation that gets its commands, or that will once it has connected.
     current: Incarnation
-    #: Whether its workers run groups of episodes, which may be what ends them.
-    runs_groups: bool = False
     #: The incarnation that is to take over before the current one's time limit.
     successor: Incarnation | None = None
     #: How many successors the current incarnation has had.

@@ -41,13 +41,21 @@ class Supervisor:
         handover: Whether to submit successors ahead of time limits.
         address: Where members should connect, for the message that says that one did not.
         epoch: The Unix time at which `now` was 0, for the times in messages.
+        defers_blame: Whether the loss of a running member counts against its host only with `HostBlamed`.
     """
 
     def __init__(
-        self, *, max_restarts: int | None, startup_timeout: float, handover: bool, address: str, epoch: float = 0
+        self,
+        *,
+        max_restarts: int | None,
+        startup_timeout: float,
+        handover: bool,
+        address: str,
+        epoch: float = 0,
+        defers_blame: bool = False,
     ) -> None:
         self._max_restarts, self._startup_timeout, self._handover = max_restarts, startup_timeout, handover
-        self._address, self._epoch = address, epoch
+        self._address, self._epoch, self._defers_blame = address, epoch, defers_blame
         self.members: list[Member] = []
         self._member_of_worker: dict[int, Member] = {}
         self._hosts = Hosts()
@@ -56,10 +64,10 @@ class Supervisor:
         self._now = self._last_tick = 0.0
         self._actions: list[v.Action] = []
 
-    def add(self, *, name: str, workers: tuple[int, ...], now: float, runs_groups: bool = False) -> v.LaunchId:
+    def add(self, *, name: str, workers: tuple[int, ...], now: float) -> v.LaunchId:
         """Take on a member. The caller has submitted its first job, together with others, and reports on that next."""
         first = Incarnation(id=v.LaunchId(len(self.members), 0), created_at=now, avoided=self.bad_hosts)
-        self.members.append(member := Member(name=name, workers=workers, current=first, runs_groups=runs_groups))
+        self.members.append(member := Member(name=name, workers=workers, current=first))
         self._member_of_worker.update(dict.fromkeys(workers, member))
         return first.id
 
@@ -353,7 +361,7 @@ class Supervisor:
             planned=why.planned,
             handed_over=handed_over,
             traceback=why.traceback,
-            host_loss=self._host_loss(incarnation, why, worker=None) if _may_be_a_group(member) else None,
+            host_loss=self._host_loss(incarnation, why, worker=None) if self._defers_blame_for(member) else None,
         )
         self._actions.append(v.Report(event=lost))
         if successor is not None:
@@ -383,7 +391,7 @@ class Supervisor:
         text = f"{member.describe(incarnation)}: {lost.reason}"
         if not self._count(member, why, text=text, worker=worker):
             return
-        host_loss = self._host_loss(incarnation, why, worker=worker) if _may_be_a_group(member) else None
+        host_loss = self._host_loss(incarnation, why, worker=worker) if self._defers_blame_for(member) else None
         incarnation.productive.discard(worker)
         self._actions.append(v.Report(event=replace(lost, reason=text, host_loss=host_loss)))
         # Its new workers would share the host's fault. A node that could not be kept off it stays where it is.
@@ -398,7 +406,7 @@ class Supervisor:
         if why.planned:
             return True
         member.failures.append(Failure(worker=worker, host=incarnation.host))
-        if not _may_be_a_group(member):
+        if not self._defers_blame_for(member):
             self._blame_host(self._host_loss(incarnation, why, worker=worker))
         if self._max_restarts is None or member.count_failures(worker) <= self._max_restarts:
             return True
@@ -418,6 +426,9 @@ class Supervisor:
             log_lines=0 if why.traceback else 10,
         )
         return False
+
+    def _defers_blame_for(self, member: Member) -> bool:
+        return self._defers_blame and member.current.phase == "running"
 
     def _host_loss(self, incarnation: Incarnation, why: Leaving, *, worker: int | None) -> HostLoss | None:
         """The loss of an incarnation, or of one of its workers, if that may be the fault of its host."""
@@ -482,11 +493,6 @@ class Supervisor:
 
     def jobs_of_successors(self) -> set[Job]:
         return {member.successor.job for member in self.members if member.successor and member.successor.job}
-
-
-def _may_be_a_group(member: Member) -> bool:
-    """Whether a group of episodes may have caused this member's loss. Only the learner's dispatcher can tell."""
-    return member.runs_groups and member.current.phase == "running"
 
 
 def _backoff(failures: int) -> float:

@@ -93,7 +93,7 @@ class FragmentUsed:
 
 @dataclass(frozen=True, kw_only=True)
 class HostBlamed:
-    """The groups that ran at a loss have since come through, so they did not cause it."""
+    """The work that ran at a loss has since come through, so it did not cause it."""
 
     loss: HostLoss
 

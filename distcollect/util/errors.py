@@ -106,3 +106,10 @@ def summary(error: BaseException) -> str:
     for last_line in (causes or lines)[-1:]:
         what = what if " ".join(last_line.split()) in what else f"{what} {last_line.strip()}"
     return what if error.log is None else f"{what}\nLog: {error.log}"
+
+
+def describe_failure(error: BaseException | None) -> str | None:
+    """The type and summary of `error`, or None if it is no failure."""
+    if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return f"{type(error).__name__}: {summary(error)}" if str(error) else type(error).__name__

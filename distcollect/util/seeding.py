@@ -10,14 +10,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-#: The first entry of the spawn key of a rank's seed. Those of the seeds for workers are lower.
-_RANK_STREAM = 3
+#: The first entry of a spawn key keeps apart the seeds of factories, of workers' frames, of groups and of ranks.
+BUILD_STREAM, FRAMES_STREAM, GROUP_STREAM, _RANK_STREAM = range(4)
 
 
-def spawn_seeds(seed: int | np.random.SeedSequence, count: int) -> list[int]:
-    """Independent seeds of 31 bits, the most that every env library accepts."""
-    sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-    seeds: list[int] = (sequence.generate_state(count) >> 1).tolist()
+def spawn_seeds(seed: int | None, count: int, *, key: tuple[int, ...] = ()) -> list[int]:
+    """Independent seeds of 31 bits, the most that every env library accepts. Without a `seed` they are fresh."""
+    seeds: list[int] = (np.random.SeedSequence(seed, spawn_key=key).generate_state(count) >> 1).tolist()
     return seeds
 
 

@@ -14,31 +14,23 @@ from tensordict.nn import InteractionType
 from distcollect.data.exclusion import Exclusion
 from distcollect.data.fragment import WARM_UP, Fragment, pack
 from distcollect.data.group import Group
-from distcollect.data.recording import Recording
 from distcollect.data.running_statistics import LOAD_STATISTICS
 from distcollect.data.schema import Schema
 from distcollect.data.weights import Snapshot
 from distcollect.envs.creator import as_array_env
-from distcollect.loop.errors import FAILURES, SpecsChanged, env_raised, raised_by_env
-from distcollect.loop.groups import GroupRollout
+from distcollect.loop.errors import FAILURES, env_raised, raised_by_env
 from distcollect.loop.options import RolloutOptions
-from distcollect.loop.recorder import Recorder, choose_actor
-from distcollect.loop.stepper import Rollout
-from distcollect.loop.uneven import UnevenRollout
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
 from distcollect.policy.hooks import hook_that_raised
 from distcollect.policy.supply import BuiltPolicy
 from distcollect.process.devices import dump_result
 from distcollect.process.hardware import require_device
-from distcollect.shipping.generators import OwnGenerators
 from distcollect.shipping.stored_pickles import load_stored
 from distcollect.util.errors import headline
-from distcollect.util.seeding import PrivateGenerators, seed_globals, spawn_seeds
+from distcollect.util.seeding import BUILD_STREAM, seed_globals, spawn_seeds
 from distcollect.worker.env_statistics import WrapperStatistics
 from distcollect.worker.nans import describe_nan
-
-#: Keeps the seeds of factories apart from those that the learner sends with a worker's first credit.
-_BUILD_STREAM = 0
+from distcollect.worker.work import FrameWork, GroupWork, Work
 
 
 class Worker:
@@ -69,11 +61,11 @@ class Worker:
         compression: str | None,
         allocate: Callable[[int], np.ndarray],
     ) -> None:
-        self._id, self._frames, self._options = id, frames, options
+        self._id, self._options = id, options
         self._compression, self._allocate = compression, allocate
-        self._device = require_device("device", device)
+        require_device("device", device)
         entropy, *incarnations = build_seed
-        [own_seed] = spawn_seeds(np.random.SeedSequence(entropy, spawn_key=(_BUILD_STREAM, id, *incarnations)), 1)
+        [own_seed] = spawn_seeds(entropy, 1, key=(BUILD_STREAM, id, *incarnations))
         seed_globals(own_seed)
         make_env = pickle.loads(factory) if isinstance(factory, bytes) else factory
         source: ActingPolicy | PolicyFactory = pickle.loads(policy) if isinstance(policy, bytes) else policy
@@ -84,7 +76,7 @@ class Worker:
             seed_globals(own_seed)
         self._policy = source
         with self._policy:
-            self._policy.to(self._device)
+            self._policy.to(device)
         self._env = as_array_env(make_env())
         self._env.start()
         self.batch_size = tuple(self._env.batch_size)
@@ -93,11 +85,15 @@ class Worker:
         self._statistics = WrapperStatistics(self._env, is_evaluation=options.is_evaluation)
         self._has_found_nan = False
         self._exclusion = Exclusion(options.exclude_keys)
-        self._rollout: Rollout | None = None
-        self._group_rollout: GroupRollout | None = None
-        self._generators = OwnGenerators(None, seed=0)
+        self._work: Work
+        if frames is None:
+            self._work = GroupWork(self._env, source, device=device, options=options)
+        else:
+            compresses = compression is not None
+            self._work = FrameWork(
+                self._env, source, device=device, options=options, frames=frames, compresses=compresses
+            )
         self._version = 0
-        self._reset_by_call = False
         self._previous_serial: int | None = None
         self._previous_schema: Schema | None = None
 
@@ -118,23 +114,19 @@ class Worker:
         began = time.perf_counter()
         try:
             with self._policy:
-                if group is None:
-                    recording = self._record_frames(random=random, seeds=seeds)
-                else:
-                    assert seeds is not None
-                    recording = self._record_group(group, random=random, seeds=seeds)
+                recording = self._work.record(random=random, seeds=seeds, group=group)
         except FAILURES as error:
             if raised_by_env(error):
                 raise env_raised(error) from error
             if hook := hook_that_raised(error, self._policy.networks):
                 raise RuntimeError(f"{hook} raised {headline(error)}") from error
             raise
-        rollout, recorded = self._rollout or self._group_rollout, time.perf_counter()
-        assert rollout is not None
-        policy_seconds, rollout.policy_seconds = rollout.policy_seconds, 0.0
+        stepper, recorded = self._work.stepper, time.perf_counter()
+        assert stepper is not None
+        policy_seconds, stepper.policy_seconds = stepper.policy_seconds, 0.0
         nan_warning = None if self._has_found_nan else describe_nan(recording, worker=self._id, group=group)
         self._has_found_nan |= nan_warning is not None
-        recording = self._exclusion.apply(recording, task_keys=rollout.recorder.task_inputs.keys())
+        recording = self._exclusion.apply(recording, task_keys=stepper.recorder.task_inputs.keys())
         layout, data = pack(recording, self._compression, self._allocate)
         has_same_schema = recording.schema is self._previous_schema or recording.schema == self._previous_schema
         fragment = Fragment(
@@ -157,66 +149,13 @@ class Worker:
         self._previous_serial, self._previous_schema = serial, recording.schema
         return fragment
 
-    def _record_frames(self, *, random: bool, seeds: Sequence[int] | None) -> Recording:
-        if self._rollout is None:
-            assert self._frames is not None
-            loop = UnevenRollout if self._env.dummy_steps else Rollout
-            steps, recorder = self._frames // self._env.rows, self._make_recorder()
-            # Indices pay only if no policy needs each image in colour, and only their changes are sent.
-            as_indices = self._env.palette_keys if recorder.always_random and self._compression else ()
-            self._rollout = loop(
-                env=self._env, recorder=recorder, steps=steps, options=self._options, as_indices=as_indices
-            )
-        if seeds is not None:
-            policy_seed, env_seed = seeds
-            seed_globals(policy_seed, self._device)
-            self._env.set_seed(env_seed)
-            self._generators = OwnGenerators(self._policy.everything(), seed=policy_seed)
-        disturbed = self._env.was_disturbed()
-        if disturbed or self._reset_by_call or seeds is not None:
-            self._rollout.reset_all()
-        self._reset_by_call = False
-        try:
-            with self._generators:
-                return self._rollout.collect(random=random)
-        except SpecsChanged:
-            self._rollout = None
-        return self._record_frames(random=random, seeds=None)
-
-    def _record_group(self, group: Group, *, random: bool, seeds: Sequence[int]) -> Recording:
-        """The result depends on the group, its seeds and the version, and not on what this worker did before."""
-        is_first = self._group_rollout is None
-        if self._group_rollout is None:
-            self._group_rollout = GroupRollout(env=self._env, recorder=self._make_recorder(), options=self._options)
-        policy_seed, env_seed = seeds
-        seed_globals(policy_seed, self._device)
-        self._env.set_seed(env_seed)
-        try:
-            self._group_rollout.begin(group)
-        except SpecsChanged:
-            self._group_rollout = GroupRollout(env=self._env, recorder=self._make_recorder(), options=self._options)
-            self._group_rollout.begin(group)
-            is_first = True
-        if is_first:
-            with PrivateGenerators(self._device), OwnGenerators(self._policy.everything(), seed=policy_seed):
-                self._group_rollout.warm_up()
-            self._generators = OwnGenerators(self._policy.everything(), seed=policy_seed)  # it may have made more
-        self._generators.reseed(policy_seed)
-        with self._policy.leaving_no_trace(), self._generators:
-            return self._group_rollout.collect(random=random)
-
-    def _make_recorder(self) -> Recorder:
-        counts_steps = self._options.max_frames_per_traj is not None
-        actor = choose_actor(self._env, self._policy.policy, device=self._device, pushed=self._policy.networks)
-        return Recorder(self._env, actor, counts_steps=counts_steps)
-
     def call(self, pickled: bytes) -> bytes:
         """Call a method of each env, given as a pickled `(name, args, kwargs)`, and pickle the list of results."""
         name, args, kwargs = load_stored(pickled)
         if name == LOAD_STATISTICS:
             self._statistics.load(*args)
             return dump_result([])
-        self._reset_by_call |= name in ("reset", "step", "rollout")
+        self._work.was_disturbed |= name in ("reset", "step", "rollout")
         return dump_result(self._env.call(name, *args, **kwargs))
 
     def close(self) -> None:

@@ -32,6 +32,7 @@ def node(number, **changes):
         "seconds_left": 7500.0,
         "log": f"/elsewhere/{RUN}/{job}_0_log.out",
         "restarts": 0,
+        "busy_seconds": {"env": 0.0, "policy": 0.0, "packing": 0.0},
     } | changes
 
 

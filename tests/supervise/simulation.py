@@ -1,4 +1,4 @@
-"""The real supervisor, dispatcher and scheduler, in a simulated cluster with a simulated clock."""
+"""The real supervisor, batches and scheduler, in a simulated cluster with a simulated clock."""
 
 import collections
 import heapq
@@ -6,12 +6,13 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from distcollect.batches.dispatcher import Dispatcher
-from distcollect.batches.episodes import EpisodePlanner
-from distcollect.batches.group_losses import GroupLosses
+from distcollect.batches.base import Progress
+from distcollect.batches.episodes import EpisodeBatches
+from distcollect.batches.frames import FrameBatches
 from distcollect.batches.tasks import Tasks
 from distcollect.batches.topology import Topology
 from distcollect.launch.base import Job, State, Status
+from distcollect.loop.options import RolloutOptions
 from distcollect.supervise import vocabulary as v
 from distcollect.supervise.supervisor import Supervisor
 from distcollect.transport.messages import Hello, Joined, Lost, Notice, Retiring
@@ -121,16 +122,26 @@ class Simulation:
             leading_shape=(),
         )
         self.supervisor = Supervisor(
-            max_restarts=setting.max_restarts, startup_timeout=20, handover=setting.handover, address="the learner"
+            max_restarts=setting.max_restarts,
+            startup_timeout=20,
+            handover=setting.handover,
+            address="the learner",
+            defers_blame=bool(setting.groups),
         )
-        self.planner = losses = None
+        shared = {
+            "topology": self.topology,
+            "max_lag": setting.lag,
+            "init_random_frames": 0,
+            "options": RolloutOptions(exploration=None),
+        }
         if setting.groups:
             tasks = Tasks([{}] * setting.groups * setting.batches, batch_size=setting.groups)
-            self.planner = EpisodePlanner(tasks, total_frames=None, init_random_frames=0)
-            losses = GroupLosses(max_restarts=setting.max_restarts)
-        self.dispatcher = Dispatcher(
-            pool=self, topology=self.topology, max_lag=setting.lag, entropy=0, group_losses=losses
-        )
+            self.batches = EpisodeBatches(
+                tasks=tasks, total_frames=None, traj_format="cat", max_restarts=setting.max_restarts, **shared
+            )
+        else:
+            self.batches = FrameBatches(frames_per_batch=1, total_frames=setting.batches, split_trajs=False, **shared)
+        self.batches.pool = self
         self.nodes, self.routes, self.confirmed, self.commands = {}, {}, [], {}
         self.paused_until = self.refusing_until = 0
         self.version, self.asked_at, self.has_enough_nodes = 0, None, False
@@ -140,11 +151,11 @@ class Simulation:
 
     def run(self):
         setting = self.setting
-        self.dispatcher.add_nodes(setting.nodes)
-        self.dispatcher.scheduler.plan(batches=setting.batches, random_batches=0)
+        self.batches.add_nodes(setting.nodes)
+        self.batches.start(Progress(), entropy=0, generation=0)
         for node in range(setting.nodes):
             workers = tuple(self.topology.workers_of(node))
-            id = self.supervisor.add(name=f"node {node}", workers=workers, now=0, runs_groups=bool(setting.groups))
+            id = self.supervisor.add(name=f"node {node}", workers=workers, now=0)
             self.submit(v.Submit(id=id, avoid=()))
         self.observe(v.OwnJobSeen(seconds_left=setting.learner_ends_at))
         bursts = [self.rng.uniform(0, 25) for _ in range(3)]
@@ -182,33 +193,27 @@ class Simulation:
             self.request()
 
     def request(self):
-        grouped = []
-        if self.planner:
-            workers = self.setting.nodes * self.setting.workers
-            window = self.dispatcher.scheduler.window_for_groups(groups_per_batch=self.setting.groups, workers=workers)
-            grouped = self.planner.batches_to_begin(frames=0, window=window, group_size=1)
-        self.dispatcher.request(self.version, grouped)
+        self.batches.plan(Progress())
+        self.batches.request(self.version)
 
     def take_batch(self):
         if self.asked_at is None or self.now < self.paused_until:
             return
-        if not self.has_enough_nodes and self.dispatcher.ready_nodes() >= (
-            self.setting.min_nodes or self.setting.nodes
-        ):
+        if not self.has_enough_nodes and self.batches.ready_nodes() >= (self.setting.min_nodes or self.setting.nodes):
             self.has_enough_nodes, self.asked_at = True, self.now
             self.request()
-        if self.has_enough_nodes and (batch := self.dispatcher.scheduler.deliver()):
+        if self.has_enough_nodes and (batch := self.batches.scheduler.deliver()):
             slots = self.slots.pop(batch.number)
             assert sorted(slots) == list(range(self.setting.groups or len(batch.team.slots)))
-            if self.planner:
-                self.planner.pop()
+            if self.setting.groups:
+                self.batches._planner.pop()  # as `finish` does
             assert self.setting.lag is None or self.version - batch.version <= self.setting.lag
             self.delivered.append(slots)
             self.waits.append(self.now - self.asked_at)
             self.asked_at = None
             self.in_learner(self.rng.uniform(0, 0.5), self.ask)
 
-    # The pool, as the dispatcher sees it.
+    # The pool, as the batches see it.
 
     def send_credits(self, credits):
         for credit in credits:
@@ -262,29 +267,30 @@ class Simulation:
     def apply(self, event):
         match event:
             case Joined():
-                assert event.worker not in self.dispatcher.scheduler.live
-                self.dispatcher.join(event.worker)
+                assert event.worker not in self.batches.scheduler.live
+                self.batches.admit(event)
+                self.batches.join(event.worker)
             case Retiring():
                 self.routes[self.topology.node_of(event.workers[0])].retiring_since = self.now
-                self.dispatcher.retire(event.workers)
+                self.batches.retire(event.workers)
             case Lost():
                 self.losses.append((self.now, event))
                 self.losses_since_a_batch += not event.planned
                 setting = self.setting
                 allowed = setting.nodes * (setting.workers + 1) * (setting.max_restarts + 1) * setting.hosts
                 assert self.losses_since_a_batch <= allowed, "nodes are replaced for ever, and no batch comes"
-                for batch in self.dispatcher.lose(event):
+                for batch in self.batches.lose(event):
                     self.slots.pop(batch.number, None)
             case Notice():
                 self.notices.append(event)
 
     def receive_fragment(self, node, command):
-        if (credit := self.dispatcher.scheduler.credit(command.serial)) is not None:
+        if (credit := self.batches.scheduler.credit(command.serial)) is not None:
             slots = self.slots.setdefault(credit.batch.number, {})
             assert credit.slot not in slots
             slots[credit.slot] = command.serial
-            self.dispatcher.arrive(credit)
-            if self.planner or not credit.batch.missing:
+            self.batches.arrive(credit)
+            if self.setting.groups or not credit.batch.missing:
                 self.losses_since_a_batch = 0
 
     def tick(self):

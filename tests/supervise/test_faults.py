@@ -142,7 +142,7 @@ def test_a_node_warned_of_its_time_limit_finishes_its_fragment(workers, caplog):
         with pytest.raises(TimeoutError):
             running.next(timeout=0)
         os.kill(running_nodes(running)[0], signal.SIGUSR2)
-        until(lambda: running._engine.dispatcher._retiring_nodes)
+        until(lambda: running._run._batches._retiring_nodes)
         Path("closed").unlink()
         names = [set(values(batch, "observation")[::4]) for batch in (first, next(running), next(running))]
     assert names[0] == names[1] and names[1].isdisjoint(names[2]) and "time limit" in caplog.text

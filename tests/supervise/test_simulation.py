@@ -5,7 +5,7 @@ import random
 import pytest
 
 import distcollect as dc
-from distcollect.batches.dispatcher import Dispatcher
+from distcollect.batches.base import Batches
 from distcollect.batches.scheduler import Scheduler
 from distcollect.launch.base import State
 from tests.supervise.simulation import Setting, Simulation
@@ -77,13 +77,13 @@ def test_a_host_that_ends_every_group_is_named_and_avoided(workers):
 
 
 def test_the_simulation_notices_if_a_dropped_fragment_clears_the_count_of_restarts(monkeypatch):
-    arrive = Dispatcher.arrive
+    arrive = Batches.arrive
 
     def confirm_at_once(self, credit):
         arrive(self, credit)
-        self._pool.confirm([credit.worker])
+        self.pool.confirm([credit.worker])
 
-    monkeypatch.setattr(Dispatcher, "arrive", confirm_at_once)
+    monkeypatch.setattr(Batches, "arrive", confirm_at_once)
     with pytest.raises(AssertionError, match="replaced for ever"):
         list(random_runs(range(2000)))
 

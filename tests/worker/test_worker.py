@@ -14,7 +14,7 @@ import distcollect as dc
 from distcollect.batches.assembly import Schemas
 from distcollect.data.keys import NEXT_TERMINATED, NEXT_TRUNCATED
 from distcollect.data.schema import Field, Role
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.native import NativeEnv
 from distcollect.loop.errors import EnvRaised
 from distcollect.loop.options import RolloutOptions
 from distcollect.policy.acting import ActingPolicy
@@ -32,7 +32,7 @@ def fragments(factory, policy=None, *, frames=2, count=1):
         device=torch.device("cpu"),
         build_seed=(0,),
         frames=frames,
-        options=RolloutOptions(max_frames_per_traj=None, reset_at_each_iter=False, exploration=None),
+        options=RolloutOptions(exploration=None),
         compression=None,
         allocate=lambda size: np.empty(size, np.uint8),
     )
@@ -75,7 +75,7 @@ def test_a_schema_is_never_guessed_across_a_fragment_that_went_missing():
         schemas.complete(last)
 
 
-class Teams(ArrayEnv):
+class Teams(NativeEnv):
     """Two actions, and a reward and a flag for each of three agents. Each agent is paid its own action."""
 
     action_key = ()

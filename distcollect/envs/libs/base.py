@@ -6,12 +6,12 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.calls import invoke
+from distcollect.envs.native import NativeEnv
 
 
-class LibraryEnv(ArrayEnv):
-    """An `ArrayEnv` around one object of another library, which `call` reaches too."""
+class LibraryEnv(NativeEnv):
+    """A `NativeEnv` around one object of another library, which `call` reaches too."""
 
     #: The library's own env.
     env: Any

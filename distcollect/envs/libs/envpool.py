@@ -12,11 +12,12 @@ from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.spec_trees import batched
 from distcollect.envs.array_env import refusal
-from distcollect.envs.infos import Info, plain_infos
+from distcollect.envs.infos import plain_infos
 from distcollect.envs.libs.base import LibraryEnv, import_extra
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder, row_info
 from distcollect.loop.actions import select
+from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 from distcollect.process.hardware import cpu_budget
@@ -65,7 +66,7 @@ class MultiThreadedEnv(LibraryEnv):
             raise ValueError(f"num_envs={self._options['num_envs']} must be left out, or equal num_workers={num_envs}")
         self._options.setdefault("batch_size", num_envs)
         # Left alone, every pool would start from seed 42.
-        self._options.setdefault("seed", spawn_seeds(np.random.SeedSequence(), num_envs))
+        self._options.setdefault("seed", spawn_seeds(None, num_envs))
         spec = self._library.make_spec(self._name, **self._options)
         check_pool(spec.config)
         self._observations = spaces.Observations(spec.gymnasium_observation_space)

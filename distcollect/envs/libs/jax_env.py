@@ -29,7 +29,7 @@ class JaxEnv(LibraryEnv):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self._jax: Any = import_extra("jax", extra)
         self._device = self._jax.devices()[0] if device is None else self._find(torch.device(device))
-        self._set_seed(spawn_seeds(np.random.SeedSequence(), 1)[0])
+        self._set_seed(spawn_seeds(None, 1)[0])
 
     def _find(self, device: torch.device) -> Any:
         try:

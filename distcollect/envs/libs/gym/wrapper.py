@@ -15,9 +15,8 @@ from distcollect.data.keys import NEXT_REWARD, REWARD
 from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import batched
 from distcollect.data.specs import BoundedTensorSpec, Device
-from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.calls import invoke
-from distcollect.envs.infos import Info, plain_info
+from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.gym import backend as gym_backend
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.atari import AtariDriver, is_bare_atari
@@ -26,6 +25,8 @@ from distcollect.envs.libs.gym.layers import check_wrappers, holder_of
 from distcollect.envs.libs.gym.normalisers import Normalisers
 from distcollect.envs.libs.gym.seed_methods import call_seed_methods
 from distcollect.envs.libs.gym.vector import VectorDriver
+from distcollect.envs.native import NativeEnv
+from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE, SpecsChanged, blame_env
 from distcollect.loop.tape import Tape, reward_shape
 from distcollect.util import checks
@@ -36,7 +37,7 @@ _NUMBERS = (float, int, np.float64, np.float32)
 _NOT_NUMBERS = (list, tuple, dict, type(None))
 
 
-class GymWrapper(ArrayEnv):
+class GymWrapper(NativeEnv):
     """A built gym or gymnasium env, or vector env, as it is.
 
     Args:

@@ -1,4 +1,4 @@
-"""The collectors for a cluster."""
+"""The public collector classes. Each only names its arguments, and chooses a plan."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 
-from distcollect.collectors.cluster import ClusterCollector
+from distcollect.collectors.base import BaseCollector
+from distcollect.collectors.cluster import ClusterPlan
+from distcollect.collectors.local import InProcessPlan, LocalPlan
 from distcollect.collectors.options import (
     BackendOptions,
     ClusterOptions,
@@ -21,7 +23,6 @@ from distcollect.collectors.options import (
     SyncOptions,
     WorkerOptions,
 )
-from distcollect.collectors.plan import push_rule
 from distcollect.collectors.surface import public_collector
 from distcollect.data.specs import Device
 from distcollect.learner.versions import PushRule
@@ -31,7 +32,166 @@ from distcollect.util import checks
 
 
 @public_collector
-class DistributedDataCollector(ClusterCollector):
+class SyncDataCollector(BaseCollector):
+    """Collects in this process, where a debugger works. A batch has the env's batch dimensions, and then time.
+
+    Args:
+        create_env_fn: A function or class that makes an env, or the env itself.
+        device: Where the policy runs.
+
+    Example:
+        >>> from distcollect import GymEnv, SyncDataCollector
+        >>> collector = SyncDataCollector(GymEnv("CartPole-v1"), frames_per_batch=100, total_frames=200)
+        >>> [list(batch["observation"].shape) for batch in collector]
+        [[100, 4], [100, 4]]
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: PolicyOrWeights | None = None,
+        *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        device: Device = "cpu",
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
+    ) -> None:
+        super().__init__(InProcessPlan.of(locals()))
+
+
+@public_collector
+class MultiSyncDataCollector(BaseCollector):
+    """Collects in one local process for each factory. Every batch has a row for each of them.
+
+    Args:
+        create_env_fn: A list with one entry for each worker: a function or class that makes an env, or a `SerialEnv` or
+            `ParallelEnv` that has not been used.
+        device: Where the policy runs: one device, or one for each worker. None means the CPU.
+        devices: TorchRL 0.2's name for `device`.
+        storing_devices: TorchRL 0.2's name for `storing_device`. All its entries must be the same.
+
+    Example:
+        >>> from distcollect import GymEnv, MultiSyncDataCollector
+        >>> with MultiSyncDataCollector([lambda: GymEnv("CartPole-v1")] * 2, frames_per_batch=100) as collector:
+        ...     print(next(collector).shape)
+        torch.Size([2, 50])
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Sequence[EnvSource],
+        policy: PolicyOrWeights | None = None,
+        *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        device: Device | Sequence[Device] = None,
+        devices: Device | Sequence[Device] = None,
+        storing_devices: Device | Sequence[Device] = None,
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        update_after_each_batch: bool = PushOptions.update_after_each_batch,
+        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
+        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
+        interchangeable: bool = WorkerOptions.interchangeable,
+        max_restarts: int = WorkerOptions.max_restarts,
+        on_env_error: str = WorkerOptions.on_env_error,
+        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
+        step_timeout: float | str | None = WorkerOptions.step_timeout,
+        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
+        startup_timeout: float = WorkerOptions.startup_timeout,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
+    ) -> None:
+        super().__init__(LocalPlan.of(locals(), sync=True))
+
+
+@public_collector
+class MultiaSyncDataCollector(BaseCollector):
+    """Collects in one local process for each factory. Each batch is the fragment of whichever one is ready.
+
+    Args:
+        create_env_fn: A list with one entry for each worker: a function or class that makes an env, or a `SerialEnv` or
+            `ParallelEnv` that has not been used.
+        device: Where the policy runs: one device, or one for each worker. None means the CPU.
+        devices: TorchRL 0.2's name for `device`.
+        storing_devices: TorchRL 0.2's name for `storing_device`. All its entries must be the same.
+
+    Example:
+        >>> from distcollect import GymEnv, MultiaSyncDataCollector
+        >>> with MultiaSyncDataCollector([lambda: GymEnv("CartPole-v1")] * 2, frames_per_batch=100) as collector:
+        ...     print(next(collector).shape)
+        torch.Size([100])
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Sequence[EnvSource],
+        policy: PolicyOrWeights | None = None,
+        *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        device: Device | Sequence[Device] = None,
+        devices: Device | Sequence[Device] = None,
+        storing_devices: Device | Sequence[Device] = None,
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        update_after_each_batch: bool = PushOptions.update_after_each_batch,
+        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
+        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
+        interchangeable: bool = WorkerOptions.interchangeable,
+        max_restarts: int = WorkerOptions.max_restarts,
+        on_env_error: str = WorkerOptions.on_env_error,
+        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
+        step_timeout: float | str | None = WorkerOptions.step_timeout,
+        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
+        startup_timeout: float = WorkerOptions.startup_timeout,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
+    ) -> None:
+        super().__init__(LocalPlan.of(locals(), sync=False))
+
+
+@public_collector
+class DistributedDataCollector(BaseCollector):
     """Collects on one node for each factory, and streams the batches back over torch.distributed.
 
     Args:
@@ -96,16 +256,12 @@ class DistributedDataCollector(ClusterCollector):
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
         arguments = locals()
-        super().__init__(
-            arguments=arguments,
-            sync=SyncOptions.take(arguments).sync,
-            link=LinkSpec(BackendOptions.take(arguments).backend),
-            push_rule=push_rule(PushOptions.take(arguments)),
-        )
+        sync, link = SyncOptions.take(arguments).sync, LinkSpec(BackendOptions.take(arguments).backend)
+        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushOptions.take(arguments).rule()))
 
 
 @public_collector
-class DistributedSyncDataCollector(ClusterCollector):
+class DistributedSyncDataCollector(BaseCollector):
     """A `DistributedDataCollector` for on-policy training: every node is in each batch, and pushes are automatic.
 
     Args:
@@ -172,16 +328,13 @@ class DistributedSyncDataCollector(ClusterCollector):
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
         arguments = locals()
-        super().__init__(
-            arguments=arguments,
-            sync=True,
-            link=LinkSpec(BackendOptions.take(arguments).backend),
-            push_rule=PushRule(every=checks.integer("update_interval", update_interval, 1)),
-        )
+        link = LinkSpec(BackendOptions.take(arguments).backend)
+        push_rule = PushRule(every=checks.integer("update_interval", update_interval, 1))
+        super().__init__(ClusterPlan.of(arguments, sync=True, link=link, push_rule=push_rule))
 
 
 @public_collector
-class RPCDataCollector(ClusterCollector):
+class RPCDataCollector(BaseCollector):
     """A `DistributedDataCollector` whose data goes over torch.distributed.rpc. A process can have one at a time.
 
     Args:
@@ -250,10 +403,6 @@ class RPCDataCollector(ClusterCollector):
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
         arguments = locals()
-        super().__init__(
-            arguments=arguments,
-            sync=SyncOptions.take(arguments).sync,
-            link=LinkSpec("rpc", dict(checks.optional_mapping("tensorpipe_options", tensorpipe_options) or {})),
-            push_rule=push_rule(PushOptions.take(arguments)),
-            visible_devices=visible_devices,
-        )
+        sync = SyncOptions.take(arguments).sync
+        link = LinkSpec("rpc", dict(checks.optional_mapping("tensorpipe_options", tensorpipe_options) or {}))
+        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushOptions.take(arguments).rule()))

@@ -1,0 +1,185 @@
+"""Batches of a fixed number of frames, whose trajectories go on from one batch to the next."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from distcollect.batches.assembly import BatchBuffer, padded
+from distcollect.batches.base import Batches, Progress
+from distcollect.batches.duplicates import Duplicates
+from distcollect.batches.info_columns import InfoColumns
+from distcollect.batches.scheduler import Credit, PendingBatch
+from distcollect.batches.topology import Topology
+from distcollect.data.arrays import Arrays, Shape
+from distcollect.data.exclusion import hides_both_copies
+from distcollect.data.fragment import Fragment, in_stretches
+from distcollect.data.keys import FLAGS, NEXT_DONE, TRAJ_IDS, VERSION, WORKER_ID
+from distcollect.loop.options import RolloutOptions
+from distcollect.report.episode_log import EpisodeLog
+from distcollect.transport.messages import Collect, Joined, Lost, Notice
+from distcollect.util import checks
+from distcollect.util.memory import Recycler
+from distcollect.util.seeding import FRAMES_STREAM, spawn_seeds
+
+
+class FrameBatches(Batches[BatchBuffer]):
+    """The arguments are the collectors'. `total_frames` is a whole number of batches."""
+
+    def __init__(
+        self,
+        *,
+        topology: Topology,
+        max_lag: int | None,
+        total_frames: int | None,
+        frames_per_batch: int,
+        init_random_frames: int,
+        split_trajs: bool,
+        options: RolloutOptions,
+    ) -> None:
+        super().__init__(topology=topology, max_lag=max_lag, total_frames=total_frames)
+        self._size, self._init_random_frames, self._split_trajs = frames_per_batch, init_random_frames, split_trajs
+        self.fragment_frames: int = frames_per_batch // topology.slots
+        self._limits = options.limits.in_force()
+        self._join_count: collections.Counter[int] = collections.Counter()  # by worker
+        self._unseeded: set[int] = set()
+        self._contributors: dict[int, set[int]] = {}  # by pending batch: the workers whose fragments have arrived
+        self._trajectories, self._info_columns = _Trajectories(), InfoColumns()
+        #: None if workers may differ in observations that never get here.
+        self._duplicates = None if hides_both_copies(options.exclude_keys) else Duplicates()
+
+    def start(self, progress: Progress, *, entropy: int, generation: int) -> None:
+        self._entropy, self._generation, self._trajectories.next_id = entropy, generation, progress.next_traj_id
+        random_frames = max(0, self._init_random_frames - progress.frames)
+        batches = None if self.total_frames is None else self.batches_left(progress)
+        self.scheduler.plan(batches=batches, random_batches=-(-random_frames // self._size))
+
+    def check_resume(self, *, frames: int) -> None:
+        total, size = self.total_frames, self._size
+        if total is not None and (total < frames or (total - frames) % size):
+            raise ValueError(
+                f"the checkpoint is at frame {frames}, from which batches of frames_per_batch={size} "
+                f"do not lead to total_frames={total}: change one of the two"
+            )
+
+    def batches_left(self, progress: Progress) -> int:
+        if self.total_frames is None:
+            raise TypeError("an endless collector has no length: set total_frames")
+        return (self.total_frames - progress.frames) // self._size
+
+    def add_nodes(self, count: int) -> None:
+        for team in self.topology.teams(range(self.nodes, self.nodes + count)):
+            self.scheduler.add_team(team)
+        super().add_nodes(count)
+
+    def admit(self, joined: Joined) -> None:
+        super().admit(joined)
+        checks.shares_evenly(self._size, self.topology.slots * math.lcm(*map(math.prod, self.env_sizes.values())))
+        if self._limits and not joined.partial_resets:
+            raise ValueError(
+                f"{self._limits[0]} needs envs that can be reset one by one, and worker {joined.worker}'s vector env "
+                "cannot: use -1, and give the envs a time limit of their own"
+            )
+
+    def share_batches(self, first: int, second: int) -> bool:
+        return self.topology.share_batches(first, second)
+
+    def join(self, worker: int) -> None:
+        self._join_count[worker] += 1
+        self._unseeded.add(worker)
+        super().join(worker)
+
+    def command(self, credit: Credit) -> Collect:
+        """A worker is seeded once, with its first credit."""
+        worker, seeds = credit.worker, None
+        if worker in self._unseeded:
+            self._unseeded.remove(worker)
+            seeds = spawn_seeds(
+                self._entropy, 2, key=(FRAMES_STREAM, self._generation, worker, self._join_count[worker])
+            )
+        batch = None if credit.stands_in else credit.batch.number
+        return Collect(worker=worker, serial=credit.serial, random=credit.batch.random, seeds=seeds, batch=batch)
+
+    def count_as_used(self, credit: Credit) -> None:
+        self._contributors.setdefault(credit.batch.number, set()).add(credit.worker)
+        if not credit.batch.missing:  # until then it may be given up
+            self.pool.confirm(self._contributors.pop(credit.batch.number))
+
+    def lose(self, lost: Lost) -> list[PendingBatch]:
+        given_up = super().lose(lost)
+        for batch in given_up:
+            self._contributors.pop(batch.number, None)
+        return given_up
+
+    def new_buffer(self, memory: Recycler) -> BatchBuffer:
+        return BatchBuffer(self.topology.slots, memory, frames=self.fragment_frames)
+
+    def inspect(self, buffer: BatchBuffer, by_slot: Mapping[int, Fragment]) -> list[Notice]:
+        if self._duplicates is None:
+            return []
+        notices = (self._duplicates.check(fragment, buffer.arrays, slot) for slot, fragment in by_slot.items())
+        return [notice for notice in notices if notice]
+
+    def finish(self, buffer: BatchBuffer, progress: Progress, log: EpisodeLog) -> tuple[Arrays, Progress]:
+        arrays = buffer.arrays
+        self._info_columns.unify(arrays, misfits=buffer.misfits, sources=buffer.sources)
+        done = arrays[NEXT_DONE]
+        arrays.update({flag: np.zeros(done.shape, bool) for flag in FLAGS})
+        arrays.update({key: np.empty(done.shape[:-1], np.int64) for key in (TRAJ_IDS, WORKER_ID, VERSION)})
+        for slots, sources in in_stretches(buffer.sources):
+            self._trajectories.number(sources, done[slots, ..., 0], arrays[TRAJ_IDS][slots])
+            arrays[WORKER_ID][slots] = np.array([source.worker for source in sources])[:, None, None]
+            arrays[VERSION][slots] = np.array([source.version for source in sources])[:, None, None]
+        log.add_frames(arrays, buffer.sources)
+        return arrays, replace(progress, next_traj_id=self._trajectories.next_id)
+
+    def lay_out(self, arrays: Arrays, buffer: BatchBuffer) -> tuple[Arrays, Shape]:
+        if not self._split_trajs:
+            return arrays, self.topology.leading_shape + self.env_sizes[buffer.sources[0].worker]
+        _, first_steps, trajectory_of_step, lengths = np.unique(
+            arrays[TRAJ_IDS].ravel(), return_index=True, return_inverse=True, return_counts=True
+        )
+        # The steps, sorted by where their trajectory begins. A stable sort keeps each trajectory's own in order.
+        order = np.argsort(first_steps[trajectory_of_step], kind="stable")
+        return padded(arrays, lengths[np.argsort(first_steps)], order), (len(lengths),)
+
+
+class _Trajectories:
+    """Numbers trajectories as they are delivered, so that an id is never reused and never spans a gap."""
+
+    def __init__(self) -> None:
+        self.next_id = 0
+        #: By worker: the serial of its last delivered fragment, and the id on each row's last step.
+        self._last: dict[int, tuple[int, np.ndarray]] = {}
+
+    def number(self, sources: Sequence[Fragment], done: np.ndarray, out: np.ndarray) -> None:
+        """Write each step's id into `out`. Like `done`, it is [fragments, rows, steps]. No worker may come twice.
+
+        With `next_id` at 10, for a row that continues trajectory 7 and a row that starts a new one:
+
+            done      no   yes  no        no   no   no
+            starts    no   no   yes       yes  no   no
+            id        7    7    10        11   11   11
+        """
+        rows = done.shape[1]
+        no_ids = np.zeros((rows, 1), np.int64)
+        first_starts, last_ids = [], []
+        for source in sources:
+            serial, ids = self._last.get(source.worker, (-1, no_ids))
+            goes_on = source.previous == serial  # unless the fragment in between was dropped, or the worker is new
+            first_starts.append(source.starts_trajectory if goes_on else bytes([True]) * rows)
+            last_ids.append(ids if goes_on else no_ids)
+        starts = np.empty(done.shape, bool)
+        starts[..., 0] = np.frombuffer(b"".join(first_starts), bool).reshape(-1, rows)
+        starts[..., 1:] = done[..., :-1]
+        starts_so_far = starts.cumsum().reshape(done.shape)  # counted through one row after another
+        np.add(starts_so_far, self.next_id - 1, out=out)
+        before_first_start = (starts_so_far == starts_so_far[..., :1]) & ~starts[..., :1]
+        np.copyto(out, np.concatenate(last_ids).reshape(-1, rows, 1), where=before_first_start)
+        self.next_id += int(starts_so_far[-1, -1, -1])
+        for source, ids in zip(sources, out[..., -1:].copy(), strict=True):
+            self._last[source.worker] = source.serial, ids

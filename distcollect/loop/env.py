@@ -1,0 +1,72 @@
+"""All that the loop needs of an env."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from distcollect.data.arrays import Arrays, Key
+from distcollect.data.group import Start
+from distcollect.data.schema import Schema
+from distcollect.data.specs import TensorSpec
+from distcollect.loop.actions import ActionDecoder
+from distcollect.loop.tape import Tape
+
+Info = dict[Any, Any]
+
+
+class SteppedEnv:
+    """An env that writes straight into a tape. Its envs are the tape's rows from `row_offset` on.
+
+    It never resets by itself as far as the caller can see: `step_into` always writes the true next observation.
+    """
+
+    batch_size: torch.Size
+    #: The number of envs in the batch.
+    rows: int
+    #: The fields that the env writes.
+    schema: Schema
+    action_spec: TensorSpec
+    action_key: str | Key
+    decode: ActionDecoder
+    #: True if a row that ended must not be reset: its next step is a dummy that yields the first observation.
+    dummy_steps = False
+    #: True if the env has `step_some_into`.
+    can_step_some = False
+
+    def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
+        """Start new episodes in these ascending rows of the tape, and write their observation `t`.
+
+        Like `start_episodes`, it raises `SpecsChanged` if the env's first reset, or a task's options, changed them.
+        """
+        raise NotImplementedError
+
+    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
+        """Take step `t` with the decoded actions of all the tape's rows; return the rows that ended, ascending.
+
+        The step's flags are false beforehand.
+        """
+        raise NotImplementedError
+
+    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> Sequence[int]:
+        """Like `step_into`, for these ascending rows alone. The env has the whole tape to itself."""
+        raise NotImplementedError
+
+    def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
+        """Reset the env's first rows as their tasks say, and write observation 0. It has just been seeded.
+
+        The other rows are reset too, unless the env can leave them out of its steps.
+        """
+        raise NotImplementedError
+
+    def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
+        """The numbers and strings in the info of the latest step, for these ascending rows of the tape."""
+        return [{}] * len(rows)
+
+    def see_outputs(self, written: Arrays) -> None:
+        """Take note of all that the policy wrote for the next step. Only `rollout` shows an env that."""
+
+    def continue_from(self, tape: Tape, t: int) -> None:
+        """Let the script's `step` go on from observation `t` of the tape on which `rollout` has ended."""
