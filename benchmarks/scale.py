@@ -14,10 +14,10 @@ import distcollect as dc
 from benchmarks.costs import Synthetic
 from benchmarks.measure import batches, rate, ratios, spread
 from distcollect.node import program as node
-from distcollect.node.endpoint import WorkerEndpoint
 from distcollect.process import forkserver
 from distcollect.transport.messages import Collect, Joined
 from distcollect.util.memory import Recycler
+from distcollect.worker.worker import Worker
 
 ROUNDS, STEPS = 5, 32
 
@@ -65,7 +65,7 @@ class Replay:
 
     def __init__(self, spec, emit, seconds):
         self._emit, self._seconds, self._batch, self._previous, recorded = emit, seconds, None, {}, []
-        worker = WorkerEndpoint(dataclasses.replace(spec, workers=spec.workers[:1]), recorded.append, Recycler().take)
+        worker = Worker(dataclasses.replace(spec, workers=spec.workers[:1]), recorded.append, Recycler().take)
         for serial in range(1 + len(spec.workers)):
             worker.send(Collect(worker=0, serial=serial, random=False, seeds=None))
         joined, first, *fragments = recorded

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from distcollect.arguments.options import MAX_BATCHES_AHEAD, CollectOptions, WorkerOptions
 from distcollect.batches.scheduler import Credit, PendingBatch, Scheduler
 from distcollect.batches.topology import Topology
 from distcollect.data.arrays import Arrays, Shape
@@ -16,8 +17,6 @@ from distcollect.supervise.pool import WorkerPool
 from distcollect.transport.messages import Collect, Joined, Lost, Notice
 from distcollect.util.memory import Recycler
 
-#: The most batches that a sync run collects ahead, however much lag it is allowed.
-MAX_BATCHES_AHEAD = 64
 #: An async team collects one batch, and has the credits for its next one at hand.
 _ASYNC_WINDOW = 2
 
@@ -49,13 +48,7 @@ B = TypeVar("B", bound=Buffer)
 
 
 class Batches(Generic[B]):
-    """The batches of one run. A subclass plans them, seeds their credits, holds their fragments and finishes them.
-
-    Args:
-        topology: Which workers share a batch.
-        max_lag: See `Scheduler`.
-        total_frames: The length of the run, or None if it is endless.
-    """
+    """The batches of one run. A subclass plans them, seeds their credits, holds their fragments and finishes them."""
 
     #: How many frames a fragment holds, or None if that depends on its episodes.
     fragment_frames: int | None = None
@@ -66,8 +59,11 @@ class Batches(Generic[B]):
     #: Takes the credits. The engine sets it, since the pool is made for the engine's events.
     pool: WorkerPool
 
-    def __init__(self, *, topology: Topology, max_lag: int | None, total_frames: int | None) -> None:
-        self.topology, self.total_frames = topology, total_frames
+    def __init__(self, *, topology: Topology, options: CollectOptions, workers: WorkerOptions) -> None:
+        self.topology, self.options = topology, options
+        #: The length of the run, or None if it is endless.
+        self.total_frames = options.total_frames
+        max_lag = 0 if workers.max_policy_lag is None and topology.nodes_share_batches else workers.max_policy_lag
         window = min(max_lag or 0, MAX_BATCHES_AHEAD) + 1 if topology.nodes_share_batches else _ASYNC_WINDOW
         self.scheduler = Scheduler(window=window, max_lag=max_lag, kind_of=topology.kind_of)
         self.nodes = 0
@@ -109,11 +105,7 @@ class Batches(Generic[B]):
     def request(self, version: int) -> None:
         """The user waits for a batch."""
         self.scheduler.request(version)
-        self.begin_planned()
         self.send_credits()
-
-    def begin_planned(self) -> None:
-        """Tell the scheduler of what `plan` has prepared."""
 
     def admit(self, joined: Joined) -> None:
         """Raises a `ValueError` if this worker's fragments could not go into batches."""
@@ -128,7 +120,7 @@ class Batches(Generic[B]):
 
     def share_batches(self, first: int, second: int) -> bool:
         """Whether these two workers' fragments may be in the same batch."""
-        raise NotImplementedError
+        return True
 
     def join(self, worker: int) -> None:
         self.scheduler.join(worker)

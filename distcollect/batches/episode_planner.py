@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass
 
+from distcollect.arguments.options import CollectOptions
 from distcollect.batches.tasks import TaskBatch, Tasks
 from distcollect.data.group import Group
 
@@ -23,8 +24,9 @@ class GroupedBatch:
 class EpisodePlanner:
     """Draws tasks in the user's thread, and no earlier than the workers can use them."""
 
-    def __init__(self, tasks: Tasks, *, total_frames: int | None, init_random_frames: int) -> None:
-        self.tasks, self._total_frames, self._init_random_frames = tasks, total_frames, init_random_frames
+    def __init__(self, tasks: Tasks, options: CollectOptions) -> None:
+        self.tasks, self._total_frames = tasks, options.total_frames
+        self._init_random_frames = options.init_random_frames or 0
         #: The batches that have been drawn and not delivered, oldest first, and how many of them have begun.
         self._drawn: collections.deque[TaskBatch] = collections.deque()
         self._begun = 0

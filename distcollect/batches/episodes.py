@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.assembly import BatchBuffer, padded, require_same_fields
 from distcollect.batches.base import Batches, Progress
 from distcollect.batches.episode_planner import EpisodePlanner, GroupedBatch
@@ -20,7 +21,6 @@ from distcollect.data.arrays import Arrays, Shape, format_key
 from distcollect.data.fragment import Fragment
 from distcollect.data.keys import FLAGS, NEXT_DONE, TASK_ID, TRAJ_IDS, VERSION, WORKER_ID, under_next
 from distcollect.data.widening import end_to_end
-from distcollect.loop.options import RolloutOptions
 from distcollect.report.episode_log import EpisodeLog
 from distcollect.transport.messages import Collect, Lost
 from distcollect.util.errors import WorkerError
@@ -72,28 +72,19 @@ class GroupBuffer:
 
 
 class EpisodeBatches(Batches[GroupBuffer]):
-    """The arguments are the collectors'. In a run of rounds, `starts` sees every batch."""
+    """In a run of rounds, each batch numbers its tasks from 0, and `starts` sees it."""
 
     defers_blame = True
 
     def __init__(
-        self,
-        *,
-        topology: Topology,
-        max_lag: int | None,
-        total_frames: int | None,
-        tasks: Tasks,
-        init_random_frames: int,
-        traj_format: str,
-        max_restarts: int,
-        options: RolloutOptions,
-        starts: Starts | None = None,
+        self, *, topology: Topology, options: CollectOptions, workers: WorkerOptions, starts: Starts | None = None
     ) -> None:
-        super().__init__(topology=topology, max_lag=max_lag, total_frames=total_frames)
-        self._tasks, self._traj_format, self._starts = tasks, traj_format, starts
-        self._planner = EpisodePlanner(tasks, total_frames=total_frames, init_random_frames=init_random_frames)
-        self._losses = GroupLosses(max_restarts=max_restarts)
-        self.may_be_endless = options.limits.max_frames_per_traj is None
+        super().__init__(topology=topology, options=options, workers=workers)
+        assert options.trajs_per_batch is not None
+        self._tasks = Tasks(options.tasks, batch_size=options.trajs_per_batch, in_rounds=starts is not None)
+        self._planner, self._starts = EpisodePlanner(self._tasks, options), starts
+        self._losses = GroupLosses(max_restarts=workers.max_restarts)
+        self.may_be_endless = options.max_frames_per_traj is None
         self._planned: list[GroupedBatch] = []
         self._begun: dict[int, GroupedBatch] = {}  # by pending batch, until its groups have arrived
 
@@ -120,14 +111,13 @@ class EpisodeBatches(Batches[GroupBuffer]):
         )
         self._planned += self._planner.batches_to_begin(frames=progress.frames, window=window, group_size=group_size)
 
-    def begin_planned(self) -> None:
+    def request(self, version: int) -> None:
+        self.scheduler.request(version)
         planned, self._planned = self._planned, []
         for batch in planned:
             kinds = [self.topology.kind_in_turn(batch.first_group + slot) for slot in range(len(batch.groups))]
             self._begun[self.scheduler.begin_groups(kinds=kinds, random=batch.random).number] = batch
-
-    def share_batches(self, first: int, second: int) -> bool:
-        return True
+        self.send_credits()
 
     def command(self, credit: Credit) -> Collect:
         group = self._begun[credit.batch.number].groups[credit.slot]
@@ -186,7 +176,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
         )
 
     def lay_out(self, arrays: Arrays, buffer: GroupBuffer) -> tuple[Arrays, Shape]:
-        if self._traj_format == "cat":
+        if self.options.traj_format == "cat":
             return arrays, ()
         lengths = np.diff(np.flatnonzero(arrays[NEXT_DONE]), prepend=-1)
         return padded(arrays, lengths), (len(lengths),)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
+import sys
+import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.assembly import BatchBuffer, padded
 from distcollect.batches.base import Batches, Progress
 from distcollect.batches.duplicates import Duplicates
@@ -19,7 +24,6 @@ from distcollect.data.arrays import Arrays, Shape
 from distcollect.data.exclusion import hides_both_copies
 from distcollect.data.fragment import Fragment, in_stretches
 from distcollect.data.keys import FLAGS, NEXT_DONE, TRAJ_IDS, VERSION, WORKER_ID
-from distcollect.loop.options import RolloutOptions
 from distcollect.report.episode_log import EpisodeLog
 from distcollect.transport.messages import Collect, Joined, Lost, Notice
 from distcollect.util import checks
@@ -28,23 +32,14 @@ from distcollect.util.seeding import FRAMES_STREAM, spawn_seeds
 
 
 class FrameBatches(Batches[BatchBuffer]):
-    """The arguments are the collectors'. `total_frames` is a whole number of batches."""
+    """`total_frames` is rounded up to a whole number of batches."""
 
-    def __init__(
-        self,
-        *,
-        topology: Topology,
-        max_lag: int | None,
-        total_frames: int | None,
-        frames_per_batch: int,
-        init_random_frames: int,
-        split_trajs: bool,
-        options: RolloutOptions,
-    ) -> None:
-        super().__init__(topology=topology, max_lag=max_lag, total_frames=total_frames)
-        self._size, self._init_random_frames, self._split_trajs = frames_per_batch, init_random_frames, split_trajs
-        self.fragment_frames: int = frames_per_batch // topology.slots
-        self._limits = options.limits.in_force()
+    def __init__(self, *, topology: Topology, options: CollectOptions, workers: WorkerOptions) -> None:
+        super().__init__(topology=topology, options=options, workers=workers)
+        assert options.frames_per_batch is not None
+        self._size = options.frames_per_batch
+        self.fragment_frames: int = self._size // topology.slots
+        self.total_frames = _whole_batches(options.total_frames, self._size)
         self._join_count: collections.Counter[int] = collections.Counter()  # by worker
         self._unseeded: set[int] = set()
         self._contributors: dict[int, set[int]] = {}  # by pending batch: the workers whose fragments have arrived
@@ -54,7 +49,7 @@ class FrameBatches(Batches[BatchBuffer]):
 
     def start(self, progress: Progress, *, entropy: int, generation: int) -> None:
         self._entropy, self._generation, self._trajectories.next_id = entropy, generation, progress.next_traj_id
-        random_frames = max(0, self._init_random_frames - progress.frames)
+        random_frames = max(0, (self.options.init_random_frames or 0) - progress.frames)
         batches = None if self.total_frames is None else self.batches_left(progress)
         self.scheduler.plan(batches=batches, random_batches=-(-random_frames // self._size))
 
@@ -79,9 +74,9 @@ class FrameBatches(Batches[BatchBuffer]):
     def admit(self, joined: Joined) -> None:
         super().admit(joined)
         checks.shares_evenly(self._size, self.topology.slots * math.lcm(*map(math.prod, self.env_sizes.values())))
-        if self._limits and not joined.partial_resets:
+        if (limits := self.options.limits().in_force()) and not joined.partial_resets:
             raise ValueError(
-                f"{self._limits[0]} needs envs that can be reset one by one, and worker {joined.worker}'s vector env "
+                f"{limits[0]} needs envs that can be reset one by one, and worker {joined.worker}'s vector env "
                 "cannot: use -1, and give the envs a time limit of their own"
             )
 
@@ -138,7 +133,7 @@ class FrameBatches(Batches[BatchBuffer]):
         return arrays, replace(progress, next_traj_id=self._trajectories.next_id)
 
     def lay_out(self, arrays: Arrays, buffer: BatchBuffer) -> tuple[Arrays, Shape]:
-        if not self._split_trajs:
+        if not self.options.split_trajs:
             return arrays, self.topology.leading_shape + self.env_sizes[buffer.sources[0].worker]
         _, first_steps, trajectory_of_step, lengths = np.unique(
             arrays[TRAJ_IDS].ravel(), return_index=True, return_inverse=True, return_counts=True
@@ -146,6 +141,23 @@ class FrameBatches(Batches[BatchBuffer]):
         # The steps, sorted by where their trajectory begins. A stable sort keeps each trajectory's own in order.
         order = np.argsort(first_steps[trajectory_of_step], kind="stable")
         return padded(arrays, lengths[np.argsort(first_steps)], order), (len(lengths),)
+
+
+def _whole_batches(total: int | None, size: int) -> int | None:
+    if total is None or total % size == 0:
+        return total
+    rounded = total - total % size + size
+    message = (
+        f"total_frames={total} is not a multiple of frames_per_batch={size}, so {rounded} frames will be collected"
+    )
+    warnings.warn(message, stacklevel=_depth_of_the_users_call())
+    return rounded
+
+
+def _depth_of_the_users_call() -> int:
+    """The `stacklevel` for a warning from our caller. The public classes differ in how many constructors they pass."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.startswith("distcollect."), modules))
 
 
 class _Trajectories:

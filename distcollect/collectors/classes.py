@@ -9,10 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 
-from distcollect.collectors.base import BaseCollector
-from distcollect.collectors.cluster import ClusterPlan
-from distcollect.collectors.local import InProcessPlan, LocalPlan
-from distcollect.collectors.options import (
+from distcollect.arguments.options import (
     BackendOptions,
     ClusterOptions,
     CollectOptions,
@@ -23,7 +20,10 @@ from distcollect.collectors.options import (
     SyncOptions,
     WorkerOptions,
 )
-from distcollect.collectors.surface import public_collector
+from distcollect.arguments.surface import public_collector
+from distcollect.collectors.base import BaseCollector
+from distcollect.collectors.cluster import ClusterPlan
+from distcollect.collectors.local import InProcessPlan, LocalPlan
 from distcollect.data.specs import Device
 from distcollect.learner.versions import PushRule
 from distcollect.policy.actor import Policy
@@ -74,8 +74,53 @@ class SyncDataCollector(BaseCollector):
         super().__init__(InProcessPlan.of(locals()))
 
 
+class _MultiCollector(BaseCollector):
+    """The two Multi classes take the same arguments."""
+
+    _sync: bool
+
+    def __init__(
+        self,
+        create_env_fn: Sequence[EnvSource],
+        policy: PolicyOrWeights | None = None,
+        *,
+        frames_per_batch: int | None = CollectOptions.frames_per_batch,
+        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
+        traj_format: str = CollectOptions.traj_format,
+        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
+        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
+        device: Device | Sequence[Device] = None,
+        devices: Device | Sequence[Device] = None,
+        storing_devices: Device | Sequence[Device] = None,
+        total_frames: int | float | None = CollectOptions.total_frames,
+        seed: int | None = CollectOptions.seed,
+        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
+        init_random_frames: int | float | None = CollectOptions.init_random_frames,
+        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
+        split_trajs: bool | None = CollectOptions.split_trajs,
+        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
+        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
+        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
+        storing_device: Device = CollectOptions.storing_device,
+        update_after_each_batch: bool = PushOptions.update_after_each_batch,
+        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
+        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
+        interchangeable: bool = WorkerOptions.interchangeable,
+        max_restarts: int = WorkerOptions.max_restarts,
+        on_env_error: str = WorkerOptions.on_env_error,
+        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
+        step_timeout: float | str | None = WorkerOptions.step_timeout,
+        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
+        startup_timeout: float = WorkerOptions.startup_timeout,
+        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
+        reset_when_done: bool = CollectOptions.reset_when_done,
+    ) -> None:
+        super().__init__(LocalPlan.of(locals(), sync=self._sync))
+
+
 @public_collector
-class MultiSyncDataCollector(BaseCollector):
+class MultiSyncDataCollector(_MultiCollector):
     """Collects in one local process for each factory. Every batch has a row for each of them.
 
     Args:
@@ -92,48 +137,11 @@ class MultiSyncDataCollector(BaseCollector):
         torch.Size([2, 50])
     """
 
-    def __init__(
-        self,
-        create_env_fn: Sequence[EnvSource],
-        policy: PolicyOrWeights | None = None,
-        *,
-        frames_per_batch: int | None = CollectOptions.frames_per_batch,
-        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
-        traj_format: str = CollectOptions.traj_format,
-        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
-        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        device: Device | Sequence[Device] = None,
-        devices: Device | Sequence[Device] = None,
-        storing_devices: Device | Sequence[Device] = None,
-        total_frames: int | float | None = CollectOptions.total_frames,
-        seed: int | None = CollectOptions.seed,
-        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
-        init_random_frames: int | float | None = CollectOptions.init_random_frames,
-        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
-        split_trajs: bool | None = CollectOptions.split_trajs,
-        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
-        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
-        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
-        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
-        storing_device: Device = CollectOptions.storing_device,
-        update_after_each_batch: bool = PushOptions.update_after_each_batch,
-        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
-        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
-        interchangeable: bool = WorkerOptions.interchangeable,
-        max_restarts: int = WorkerOptions.max_restarts,
-        on_env_error: str = WorkerOptions.on_env_error,
-        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
-        step_timeout: float | str | None = WorkerOptions.step_timeout,
-        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
-        startup_timeout: float = WorkerOptions.startup_timeout,
-        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
-        reset_when_done: bool = CollectOptions.reset_when_done,
-    ) -> None:
-        super().__init__(LocalPlan.of(locals(), sync=True))
+    _sync = True
 
 
 @public_collector
-class MultiaSyncDataCollector(BaseCollector):
+class MultiaSyncDataCollector(_MultiCollector):
     """Collects in one local process for each factory. Each batch is the fragment of whichever one is ready.
 
     Args:
@@ -150,44 +158,7 @@ class MultiaSyncDataCollector(BaseCollector):
         torch.Size([100])
     """
 
-    def __init__(
-        self,
-        create_env_fn: Sequence[EnvSource],
-        policy: PolicyOrWeights | None = None,
-        *,
-        frames_per_batch: int | None = CollectOptions.frames_per_batch,
-        trajs_per_batch: int | None = CollectOptions.trajs_per_batch,
-        traj_format: str = CollectOptions.traj_format,
-        tasks: Iterable[Keywords] | None = CollectOptions.tasks,
-        policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        device: Device | Sequence[Device] = None,
-        devices: Device | Sequence[Device] = None,
-        storing_devices: Device | Sequence[Device] = None,
-        total_frames: int | float | None = CollectOptions.total_frames,
-        seed: int | None = CollectOptions.seed,
-        max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
-        init_random_frames: int | float | None = CollectOptions.init_random_frames,
-        reset_at_each_iter: bool = CollectOptions.reset_at_each_iter,
-        split_trajs: bool | None = CollectOptions.split_trajs,
-        exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
-        postproc: Callable[[TensorDictBase], Any] | None = CollectOptions.postproc,
-        exploration_type: InteractionType | str | None = CollectOptions.exploration_type,
-        create_env_kwargs: Keywords | Sequence[Keywords] | None = CollectOptions.create_env_kwargs,
-        storing_device: Device = CollectOptions.storing_device,
-        update_after_each_batch: bool = PushOptions.update_after_each_batch,
-        max_weight_update_interval: int | None = PushOptions.max_weight_update_interval,
-        max_policy_lag: int | None = WorkerOptions.max_policy_lag,
-        interchangeable: bool = WorkerOptions.interchangeable,
-        max_restarts: int = WorkerOptions.max_restarts,
-        on_env_error: str = WorkerOptions.on_env_error,
-        heartbeat_timeout: float = WorkerOptions.heartbeat_timeout,
-        step_timeout: float | str | None = WorkerOptions.step_timeout,
-        fragment_timeout: float | None = WorkerOptions.fragment_timeout,
-        startup_timeout: float = WorkerOptions.startup_timeout,
-        exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
-        reset_when_done: bool = CollectOptions.reset_when_done,
-    ) -> None:
-        super().__init__(LocalPlan.of(locals(), sync=False))
+    _sync = False
 
 
 @public_collector
@@ -257,7 +228,7 @@ class DistributedDataCollector(BaseCollector):
     ) -> None:
         arguments = locals()
         sync, link = SyncOptions.take(arguments).sync, LinkSpec(BackendOptions.take(arguments).backend)
-        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushOptions.take(arguments).rule()))
+        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushRule.of(arguments)))
 
 
 @public_collector
@@ -405,4 +376,4 @@ class RPCDataCollector(BaseCollector):
         arguments = locals()
         sync = SyncOptions.take(arguments).sync
         link = LinkSpec("rpc", dict(checks.optional_mapping("tensorpipe_options", tensorpipe_options) or {}))
-        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushOptions.take(arguments).rule()))
+        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushRule.of(arguments)))

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from distcollect.arguments.options import ClusterOptions, CollectOptions, WorkerOptions
+from distcollect.arguments.torchrl_names import collect_options, sharing_of, worker_devices
 from distcollect.batches.starts import Starts
 from distcollect.batches.topology import Topology
-from distcollect.collectors.options import ClusterOptions, CollectOptions, WorkerOptions
 from distcollect.collectors.plan import Plan, entry_list
-from distcollect.collectors.torchrl_names import collect_options, sharing_of, worker_devices
 from distcollect.envs.parallel import ParallelEnv
 from distcollect.launch.base import make_run_dir
 from distcollect.launch.delayed import Delayed
@@ -42,18 +42,44 @@ class ClusterPlan(Plan):
     cluster: ClusterOptions
 
     @staticmethod
-    def of(arguments: Mapping[str, Any], *, sync: bool, link: LinkSpec, push_rule: PushRule) -> ClusterPlan:
-        """The plan of a collector with these arguments."""
+    def of(
+        arguments: Mapping[str, Any],
+        *,
+        sync: bool,
+        link: LinkSpec,
+        push_rule: PushRule,
+        collect: CollectOptions | None = None,
+        starts: Starts | None = None,
+    ) -> ClusterPlan:
+        """The plan for a constructor's `arguments`. An evaluator makes its own `collect`, and has `starts`."""
         entries = entry_list(arguments["create_env_fn"])
-        return plan_on_cluster(
-            entries,
-            collect=collect_options(arguments, workers=len(entries)),
-            workers=WorkerOptions.take(arguments),
-            cluster=ClusterOptions.take(arguments),
-            sync=sync,
-            link=link,
+        collect = collect or collect_options(arguments, workers=len(entries))
+        workers, cluster = WorkerOptions.take(arguments), ClusterOptions.take(arguments)
+        nodes, per_node = len(entries), cluster.num_workers_per_collector
+        if cluster.min_nodes is not None and cluster.min_nodes > nodes:
+            raise ValueError(
+                f"min_nodes={cluster.min_nodes} is more than the {nodes} nodes of create_env_fn: use 1 to {nodes}"
+            )
+        sharing = sharing_of(cluster.collector_class, workers=per_node)
+        return ClusterPlan(
+            entries=entries,
+            devices=_devices(cluster, nodes=nodes, visible_devices=arguments.get("visible_devices")),
+            topology=Topology(
+                workers_per_node=per_node,
+                nodes_share_batches=sync,
+                workers_share_batches=sharing != "async",
+                leading_shape=((nodes,) if sync else ()) + ((per_node,) if sharing == "sync" else ()),
+            ),
+            collect=collect,
+            workers=workers,
+            cluster=cluster,
             push_rule=push_rule,
-            visible_devices=arguments.get("visible_devices"),
+            link=link,
+            compression=cluster.compression,
+            min_nodes=cluster.min_nodes,
+            # An env's exception should not cost a wait in SLURM's queue.
+            isolate_workers=workers.on_env_error == "restart" and cluster.launcher != "mp",
+            starts=starts,
         )
 
     def launch(self) -> Run:
@@ -108,46 +134,6 @@ class ClusterPlan(Plan):
                 run.resources.callback(LogForwarder(fleet.logs).close)
             on_failure.pop_all()
         return run
-
-
-def plan_on_cluster(
-    entries: list[Any],
-    *,
-    collect: CollectOptions,
-    workers: WorkerOptions,
-    cluster: ClusterOptions,
-    sync: bool,
-    link: LinkSpec,
-    push_rule: PushRule,
-    visible_devices: Any = None,
-    starts: Starts | None = None,
-) -> ClusterPlan:
-    nodes, per_node = len(entries), cluster.num_workers_per_collector
-    if cluster.min_nodes is not None and cluster.min_nodes > nodes:
-        raise ValueError(
-            f"min_nodes={cluster.min_nodes} is more than the {nodes} nodes of create_env_fn: use 1 to {nodes}"
-        )
-    sharing = sharing_of(cluster.collector_class, workers=per_node)
-    return ClusterPlan(
-        entries=entries,
-        devices=_devices(cluster, nodes=nodes, visible_devices=visible_devices),
-        topology=Topology(
-            workers_per_node=per_node,
-            nodes_share_batches=sync,
-            workers_share_batches=sharing != "async",
-            leading_shape=((nodes,) if sync else ()) + ((per_node,) if sharing == "sync" else ()),
-        ),
-        collect=collect,
-        workers=workers,
-        cluster=cluster,
-        push_rule=push_rule,
-        link=link,
-        compression=cluster.compression,
-        min_nodes=cluster.min_nodes,
-        # An env's exception should not cost a wait in SLURM's queue.
-        isolate_workers=workers.on_env_error == "restart" and cluster.launcher != "mp",
-        starts=starts,
-    )
 
 
 def _cpus_per_node(entries: Sequence[Any], workers: int) -> int:

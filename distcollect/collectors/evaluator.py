@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import itertools
 import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,10 +16,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import nn
 
-from distcollect.batches.starts import Starts
-from distcollect.batches.tasks import Tasks, own_copy
-from distcollect.collectors.cluster import plan_on_cluster
-from distcollect.collectors.options import (
+from distcollect.arguments.options import (
     BackendOptions,
     ClusterOptions,
     CollectOptions,
@@ -31,8 +26,10 @@ from distcollect.collectors.options import (
     WorkerOptions,
     check_tasks,
 )
-from distcollect.collectors.plan import entry_list
-from distcollect.collectors.surface import public_collector
+from distcollect.arguments.surface import public_collector
+from distcollect.batches.starts import Starts
+from distcollect.batches.tasks import Tasks, own_copy
+from distcollect.collectors.cluster import ClusterPlan
 from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
 from distcollect.learner.run import Run, close_when_dropped
@@ -111,21 +108,14 @@ class Evaluator:
         run_name: str | None = ClusterOptions.run_name,
         forward_logs: bool = ClusterOptions.forward_logs,
     ) -> None:
+        create_env_fn = create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn]
+        log_dir = checks.folder("log_dir", log_dir) / "evaluation"  # so that `status` goes on showing the training run
         arguments, episodes, starts = locals(), checks.integer("episodes", episodes, 1), Starts()
         listed = None if tasks is None else _list_tasks(tasks, episodes=episodes)
         size, endless = (episodes, None) if listed is None else (len(listed), itertools.cycle(listed))
-        cluster = ClusterOptions.take(arguments)
-        plan = plan_on_cluster(
-            entry_list(create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn]),
-            collect=CollectOptions.take({**arguments, "trajs_per_batch": size, "tasks": endless}),
-            workers=WorkerOptions.take(arguments),
-            # A folder of its own, so that `distcollect status` goes on showing the training run.
-            cluster=dataclasses.replace(cluster, log_dir=Path(cluster.log_dir, "evaluation")),
-            sync=True,
-            link=LinkSpec(BackendOptions.take(arguments).backend),
-            push_rule=PushRule(),
-            starts=starts,
-        )
+        collect = CollectOptions.take({**arguments, "trajs_per_batch": size, "tasks": endless})
+        link = LinkSpec(BackendOptions.take(arguments).backend)
+        plan = ClusterPlan.of(arguments, sync=True, link=link, push_rule=PushRule(), collect=collect, starts=starts)
         run = plan.start()
         #: The folder with the evaluator's status, job files and node logs.
         self.run_dir = run.folder

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from distcollect.arguments.options import WorkerOptions
+from distcollect.arguments.torchrl_names import collect_options, worker_devices
 from distcollect.batches.topology import Topology
-from distcollect.collectors.options import PushOptions, WorkerOptions
 from distcollect.collectors.plan import Plan, entry_list
-from distcollect.collectors.torchrl_names import collect_options, worker_devices
 from distcollect.envs.batch import as_factory
 from distcollect.envs.creator import is_env, one_each
 from distcollect.launch.local import LocalLauncher
+from distcollect.learner.versions import PushRule
 from distcollect.node.in_process import InProcessPool
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.supervise.fleet import Fleet, name_worker
@@ -59,7 +60,7 @@ class LocalPlan(Plan):
                 workers_share_batches=True,
                 leading_shape=(len(entries),) if sync else (),
             ),
-            push_rule=PushOptions.take(arguments).rule(),
+            push_rule=PushRule.of(arguments),
             link=LinkSpec("shm"),
         )
 

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import itertools
 import logging
 import math
-import os
 import pickle
 import secrets
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.base import Batches
 from distcollect.batches.episodes import EpisodeBatches
 from distcollect.batches.frames import FrameBatches
 from distcollect.batches.starts import Starts
-from distcollect.batches.tasks import Tasks
 from distcollect.batches.topology import Topology
-from distcollect.collectors.options import CollectOptions, Options, WorkerOptions
 from distcollect.envs.batch import EnvBatch, as_factory
 from distcollect.envs.creator import EnvCreator, one_each
-from distcollect.learner.run import Delivery, Run
+from distcollect.learner.run import Run
 from distcollect.learner.versions import PushRule, Versions
-from distcollect.loop.limits import EpisodeLimits
 from distcollect.loop.options import RolloutOptions
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
 from distcollect.policy.holdings import Holdings
@@ -47,9 +39,6 @@ from distcollect.util import checks
 from distcollect.util.seeding import default_rank, seed_of_rank
 
 log = logging.getLogger("distcollect")
-T = TypeVar("T")
-#: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.
-_LEAST_BYTES_PER_FRAME = 34
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,23 +81,22 @@ class Plan:
         supply = WeightSupply(source=source, built=None if options.policy_factory is None else built)
         policy = self._workers_policy(source)
         factories, kinds = self._factories()
-        rollout = RolloutOptions(
-            limits=_by_name(EpisodeLimits, options),
-            reset_at_each_iter=options.reset_at_each_iter,
-            exploration=checks.exploration(options.exploration_type),
-            exclude_keys=options.exclude_keys,
-            is_evaluation=self.starts is not None,
-        )
-        batches = self._batches(replace(self.topology, kinds=kinds), rollout)
+        batches = self._batches(replace(self.topology, kinds=kinds))
         seed = secrets.randbits(128) if options.seed is None else options.seed
         common = NodeSpec(
             workers=(),
             policy=policy,
             context=None if self.link is None else pickle.dumps(Context.capture()),
             frames=batches.fragment_frames,
-            options=rollout,
+            options=RolloutOptions(
+                limits=options.limits(),
+                reset_at_each_iter=options.reset_at_each_iter,
+                exploration=checks.exploration(options.exploration_type),
+                exclude_keys=options.exclude_keys,
+                is_evaluation=self.starts is not None,
+            ),
             compression=self.compression,
-            limits=_by_name(Limits, self.workers),
+            limits=self.workers.as_fields_of(Limits),
             link=self.link or LinkSpec("none"),
             build_seed=(seed_of_rank(seed, self._rank()),),
             isolate_workers=self.isolate_workers,
@@ -127,7 +115,7 @@ class Plan:
             spec_of=spec_of,
             versions=Versions(supply=supply, rule=self.push_rule),
             policies=built,
-            delivery=replace(_by_name(Delivery, options), storing_device=storing_device),
+            storing_device=storing_device,
             min_nodes=self.min_nodes or len(self.entries),
             seed=seed,
             rank=self._rank,
@@ -177,50 +165,13 @@ class Plan:
         are_alike = self.workers.interchangeable or starts_short or len(set(pickled.values())) == 1
         return [pickled[identity] for identity in identities], (0,) if are_alike else _kinds(creators)
 
-    def _batches(self, topology: Topology, rollout: RolloutOptions) -> Batches[Any]:
+    def _batches(self, topology: Topology) -> Batches[Any]:
         """The one place that tells the kinds of batch apart."""
-        options, lag = self.collect, self.workers.max_policy_lag
-        lag = 0 if lag is None and topology.nodes_share_batches else lag
-        if (size := options.frames_per_batch) is not None:
-            envs = math.lcm(*(entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in self.entries))
-            checks.shares_evenly(size, topology.slots * envs)
-            _require_memory("frames_per_batch", size)
-            return FrameBatches(
-                topology=topology,
-                max_lag=lag,
-                total_frames=_whole_batches(options.total_frames, size),
-                frames_per_batch=size,
-                init_random_frames=options.init_random_frames or 0,
-                split_trajs=options.split_trajs,
-                options=rollout,
-            )
-        assert options.trajs_per_batch is not None
-        _require_memory("trajs_per_batch", options.trajs_per_batch)
-        return EpisodeBatches(
-            topology=topology,
-            max_lag=lag,
-            total_frames=options.total_frames,
-            tasks=Tasks(options.tasks, batch_size=options.trajs_per_batch, in_rounds=self.starts is not None),
-            init_random_frames=options.init_random_frames or 0,
-            traj_format=options.traj_format,
-            max_restarts=self.workers.max_restarts,
-            options=rollout,
-            starts=self.starts,
-        )
-
-
-def _by_name(cls: type[T], options: Options) -> T:
-    """A dataclass whose fields are the options of the same names."""
-    return cls(**{name: getattr(options, name) for name in inspect.signature(cls).parameters})
-
-
-def _require_memory(name: str, least_frames: int) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if least_frames * _LEAST_BYTES_PER_FRAME > memory:
-        raise ValueError(
-            f"{name}={least_frames} cannot fit in this host's {memory >> 30} GiB of memory: "
-            "use smaller batches, and total_frames for the length of the run"
-        )
+        if (size := self.collect.frames_per_batch) is None:
+            return EpisodeBatches(topology=topology, options=self.collect, workers=self.workers, starts=self.starts)
+        envs = math.lcm(*(entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in self.entries))
+        checks.shares_evenly(size, topology.slots * envs)
+        return FrameBatches(topology=topology, options=self.collect, workers=self.workers)
 
 
 def _kinds(creators: Sequence[EnvCreator]) -> tuple[int, ...]:
@@ -232,23 +183,6 @@ def _kinds(creators: Sequence[EnvCreator]) -> tuple[int, ...]:
             len(set(kinds)),
         )
     return tuple(kinds)
-
-
-def _whole_batches(total: int | None, size: int) -> int | None:
-    if total is None or total % size == 0:
-        return total
-    rounded = total - total % size + size
-    message = (
-        f"total_frames={total} is not a multiple of frames_per_batch={size}, so {rounded} frames will be collected"
-    )
-    warnings.warn(message, stacklevel=_depth_of_the_users_call())
-    return rounded
-
-
-def _depth_of_the_users_call() -> int:
-    """The `stacklevel` for a warning from our caller. The public classes differ in how many constructors they pass."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.startswith("distcollect."), modules))
 
 
 def entry_list(create_env_fn: Any) -> list[Any]:

@@ -41,22 +41,13 @@ class Exclusion:
             self._warn_of_unknown_keys([*recording.schema.unpacked, *task_keys, *map(under_next, task_keys)])
         if recording.schema is not self._whole:
             self._whole, self._kept = recording.schema, self._what_is_left(recording.schema)
-        columns, palettes = recording.columns | recording.observations, dict(recording.palettes)
+        columns, palettes = dict(recording.columns), dict(recording.palettes)
         for key in recording.observations:
             if under_next(key) in self._kept.fields:
                 columns[under_next(key)] = recording.next_observations(key)
                 if key in palettes:
                     palettes[under_next(key)] = palettes[key]
-        stored_once = self._kept.stored_once
-        return dataclasses.replace(
-            recording,
-            schema=self._kept,
-            observations={key: recording.observations[key] for key in stored_once},
-            last_observations={key: recording.last_observations[key] for key in stored_once},
-            final_observations={key: recording.final_observations[key] for key in stored_once},
-            columns={key: columns[key] for key in self._kept.per_step},
-            palettes={key: each for key, each in palettes.items() if key in self._kept.fields},
-        )
+        return dataclasses.replace(recording, columns=columns, palettes=palettes).with_schema(self._kept)
 
     def _what_is_left(self, schema: Schema) -> Schema:
         fields: dict[Key, Field] = {}

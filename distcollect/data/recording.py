@@ -11,7 +11,7 @@ again. There are two exceptions. Here is one row of three steps, whose episode e
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,12 @@ from distcollect.data.played import Played
 from distcollect.data.schema import Schema
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Recording:
     """What the loop collected, before it is packed. "Observations" here are all of `schema.stored_once`."""
 
-    schema: Schema
+    #: The stepper sets it last.
+    schema: Schema = field(default_factory=Schema)
     #: What each step started from: [rows, steps, ...].
     observations: Arrays
     #: What each row ended on: [rows, ...].
@@ -35,11 +36,11 @@ class Recording:
     final_observations: Arrays
     #: The fields of `schema.per_step`: [rows, steps, ...].
     columns: Arrays
-    #: Whether each row's first step starts a trajectory: [rows].
-    starts_trajectory: np.ndarray
+    #: How many steps each row's trajectory had taken before its first one here: [rows].
+    steps_before: np.ndarray
     #: The last steps of the trajectories that the loop, rather than a limit, cut from their episodes. Steps are
     #: counted through all rows.
-    cuts: list[int]
+    cuts: list[int] = field(default_factory=list)
     #: The info of each row's last step, and that of each episode's, in the order of the final observations.
     last_infos: list[dict[Any, Any]]
     final_infos: list[dict[Any, Any]]
@@ -57,6 +58,19 @@ class Recording:
         after = np.concatenate([self.observations[key][:, 1:], self.last_observations[key][:, None]], axis=1)
         after[episode_ends(self.done())] = self.final_observations[key]
         return after
+
+    def with_schema(self, schema: Schema) -> Recording:
+        """Just the arrays of `schema`, in its order. An observation may have become a column there."""
+        columns = self.observations | self.columns
+        return replace(
+            self,
+            schema=schema,
+            observations={key: self.observations[key] for key in schema.stored_once},
+            last_observations={key: self.last_observations[key] for key in schema.stored_once},
+            final_observations={key: self.final_observations[key] for key in schema.stored_once},
+            columns={key: columns[key] for key in schema.per_step},
+            palettes={key: each for key, each in self.palettes.items() if key in schema.fields},
+        )
 
     def unpacked(self) -> Arrays:
         """A copy of every field of `schema.unpacked`, from a recording without palettes: [rows, steps, ...]."""

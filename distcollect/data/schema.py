@@ -10,11 +10,12 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from distcollect.data.arrays import Key, Shape, format_key
-from distcollect.data.keys import FLAGS, NEXT_DONE, NEXT_TERMINATED, under_next
+from distcollect.data.arrays import Arrays, Key, Shape, format_key
+from distcollect.data.keys import DONE, FLAGS, NEXT_DONE, NEXT_TERMINATED, TERMINATED, TRUNCATED, under_next
 
 
 class Role(enum.Enum):
@@ -101,6 +102,17 @@ class Schema:
     def group_flags(self) -> list[Key]:
         """The keys of the groups' own "done", "terminated" and "truncated"."""
         return [key for key in self.keys_with(Role.FLAG) if key[-1:] in FLAGS and key[:-1] not in ((), ("next",))]
+
+    def cut_groups(self, arrays: Arrays, index: Any) -> None:
+        """End every agent at `index` of those flags that `arrays` holds. One that has not terminated is truncated."""
+        for key in self.group_flags:
+            if key not in arrays:
+                continue
+            if key[-1:] == DONE:
+                arrays[key][index] = True
+            elif key[-1:] == TRUNCATED:
+                terminated = arrays.get(key[:-1] + TERMINATED)
+                arrays[key][index] |= True if terminated is None else ~terminated[index]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and list(self.fields.items()) == list(other.fields.items())

@@ -8,7 +8,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from tensordict import TensorDictBase
 
 from distcollect.batches.assembly import to_batch
 from distcollect.batches.base import Batches, Buffer, Progress
-from distcollect.data.arrays import Key
 from distcollect.data.exclusion import is_excluded
 from distcollect.data.keys import NEXT_DONE
 from distcollect.learner import checkpoint
@@ -32,16 +31,6 @@ from distcollect.report.statistics import Statistics
 from distcollect.transport.messages import NodeSpec
 from distcollect.util.errors import describe_failure
 from distcollect.util.seeding import seed_of_rank
-
-
-@dataclass(frozen=True, kw_only=True)
-class Delivery:
-    """How batches of any kind reach the user. The collectors' arguments of the same names explain each."""
-
-    reset_at_each_iter: bool
-    exclude_keys: tuple[Key, ...]
-    postproc: Callable[[TensorDictBase], Any] | None
-    storing_device: torch.device
 
 
 class TimedOut(Exception):
@@ -66,18 +55,19 @@ class Run:
         spec_of: Callable[[int], NodeSpec],
         versions: Versions,
         policies: BuiltPolicies,
-        delivery: Delivery,
+        storing_device: torch.device,
         min_nodes: int,
         seed: int,
         rank: Callable[[], int],
     ) -> None:
-        self._batches, self._spec_of, self._delivery, self._min_nodes = batches, spec_of, delivery, min_nodes
+        self._batches, self._spec_of, self._options, self._min_nodes = batches, spec_of, batches.options, min_nodes
+        self._storing_device = storing_device
         self.versions, self.total_frames = versions, batches.total_frames
         #: It is alike on all ranks, so that any of them can resume from any checkpoint.
         self.seed, self._rank = seed, rank
         #: How often the run has been resumed.
         self._generation = 0
-        self._log, self._journal = EpisodeLog(counts_cuts=delivery.reset_at_each_iter), Journal()
+        self._log, self._journal = EpisodeLog(counts_cuts=self._options.reset_at_each_iter), Journal()
         self._statistics = Statistics(node_of=batches.topology.node_of, log=self._log)
         self._env_statistics = EnvStatistics(batches.topology)
         self._calls = EnvCalls(batches.topology, self._env_statistics)
@@ -100,7 +90,7 @@ class Run:
             policies=policies,
             calls=self._calls,
             journal=self._journal,
-            pin_memory=delivery.storing_device.type == "cuda",
+            pin_memory=storing_device.type == "cuda",
         )
 
     @property
@@ -172,7 +162,7 @@ class Run:
         frames = progress.frames + arrays[NEXT_DONE].size
         self._collected = replace(progress, frames=frames, batches=progress.batches + 1, episodes=self._log.episodes)
         # The workers have dropped most. What is left was needed here, as the rewards are for the episode log.
-        if excluded := self._delivery.exclude_keys:
+        if excluded := self._options.exclude_keys:
             arrays = {key: array for key, array in arrays.items() if not is_excluded(key, excluded)}
         arrays, leading_shape = self._batches.lay_out(arrays, buffer)
         self._log_lost_episodes()
@@ -180,12 +170,12 @@ class Run:
         self._statistics.count_batch(version=version, fragments=buffer.sources.values())
         schema = buffer.sources[0].schema
         assert schema is not None
-        return to_batch(arrays, leading_shape, self._delivery.storing_device, schema.groups)
+        return to_batch(arrays, leading_shape, self._storing_device, schema.groups)
 
     def deliver(self, batch: TensorDictBase) -> Any:
         """The batch as the user gets it. It is counted even if `postproc` raises, since it cannot be had again."""
         try:
-            return batch if self._delivery.postproc is None else self._delivery.postproc(batch)
+            return batch if self._options.postproc is None else self._options.postproc(batch)
         finally:
             self.progress = self._collected
 

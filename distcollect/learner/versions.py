@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from distcollect.arguments.options import PushOptions
 from distcollect.data.weights import Snapshot, Supplied, TensorStore
 from distcollect.policy import values
 from distcollect.policy.supply import WeightSupply
@@ -19,6 +21,13 @@ class PushRule:
     every: int | None = None
     #: Once this many batches have been delivered under one version.
     max_age: int | None = None
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any]) -> PushRule:
+        options = PushOptions.take(arguments)
+        return PushRule(
+            every=1 if options.update_after_each_batch else None, max_age=options.max_weight_update_interval
+        )
 
     def is_due(self, *, batches: int, age: int) -> bool:
         return (self.every is not None and batches % self.every == 0) or (

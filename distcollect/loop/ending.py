@@ -3,51 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from distcollect.data.arrays import Arrays, Key
-from distcollect.data.cuts import cut_groups
-from distcollect.data.keys import NEXT_TERMINATED, NEXT_TRUNCATED
-from distcollect.data.played import Played
+from distcollect.data.arrays import Key
+from distcollect.data.keys import NEXT_TRUNCATED
+from distcollect.data.recording import Recording
 from distcollect.data.schema import Schema
-from distcollect.loop.env import Info, SteppedEnv
+from distcollect.loop.env import SteppedEnv
 from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.running_episodes import RunningEpisodes
 from distcollect.loop.tape import Tape
 
 
-@dataclass(kw_only=True)
-class Steps:
-    """The steps that an ending keeps. `Recording` explains the fields that it shares."""
-
-    observations: Arrays
-    last_observations: Arrays
-    final_observations: Arrays
-    columns: Arrays
-    #: How many steps each row's trajectory had taken before the first of these: [rows].
-    steps_before: np.ndarray
-    last_infos: list[Info]
-    final_infos: list[Info]
-    cuts: list[int] = field(default_factory=list)
-    played: Played | None = None
-
-    def done(self) -> np.ndarray:
-        """[rows, steps]."""
-        done: np.ndarray = (self.columns[NEXT_TERMINATED] | self.columns[NEXT_TRUNCATED])[..., 0]
-        return done
-
-
 class Ending:
     """Tells the `Stepper` what follows an episode's end, when a recording is complete, and which steps it holds."""
 
-    def __init__(self, episodes: RunningEpisodes) -> None:
-        self.episodes = episodes
+    def __init__(
+        self,
+        env: SteppedEnv,
+        recorder: Recorder,
+        *,
+        steps: int,
+        options: RolloutOptions,
+        as_indices: Collection[Key] = (),
+    ) -> None:
+        self.options = options
+        self.episodes = RunningEpisodes(env, recorder, steps=steps, limits=options.limits, as_indices=as_indices)
         #: Takes one step, as the env's `step_into` does.
-        self.step: Callable[[Tape, int, Any, int], Sequence[int]] = episodes.env.step_into
+        self.step: Callable[[Tape, int, Any, int], Sequence[int]] = env.step_into
         #: The first step after which `after_step` must run even if no episode ends.
         self.next_check = 0
         #: Whether the next recording of frames begins with new episodes.
@@ -61,31 +47,19 @@ class Ending:
         """Deal with the rows that `ended` on step `t`. Returns whether to leave the rest of the tape empty."""
         raise NotImplementedError
 
-    def take(self) -> Steps | None:
-        """The recording's steps, or None if it needs another tape."""
+    def take(self) -> Recording | None:
+        """The recording, less what the stepper adds to it, or None if it needs another tape."""
         raise NotImplementedError
 
 
 class ResetAtEnd(Ending):
     """Resets each env as its episode ends. A recording is one tape of `steps` steps."""
 
-    def __init__(
-        self,
-        env: SteppedEnv,
-        recorder: Recorder,
-        *,
-        steps: int,
-        options: RolloutOptions,
-        as_indices: Collection[Key] = (),
-    ) -> None:
-        super().__init__(RunningEpisodes(env, recorder, steps=steps, limits=options.limits, as_indices=as_indices))
-        self._resets_each_time = options.reset_at_each_iter
-
     def rewind(self) -> None:
         episodes = self.episodes
         episodes.rewind(reset=self.needs_reset)
         episodes.forget_ends()
-        self.needs_reset, self.next_check = self._resets_each_time, episodes.next_check
+        self.needs_reset, self.next_check = self.options.reset_at_each_iter, episodes.next_check
         self._steps_before = -episodes.start
 
     def after_step(self, t: int, ended: Sequence[int]) -> bool:
@@ -97,10 +71,10 @@ class ResetAtEnd(Ending):
             self.next_check = episodes.next_check
         return False
 
-    def take(self) -> Steps:
+    def take(self) -> Recording:
         episodes = self.episodes
         obs, taken = episodes.tape.obs, episodes.taken
-        steps = Steps(
+        steps = Recording(
             observations={key: column[:, :taken] for key, column in obs.items()},
             last_observations={key: column[:, taken] for key, column in obs.items()},
             final_observations=episodes.final_observations(),
@@ -109,19 +83,19 @@ class ResetAtEnd(Ending):
             last_infos=episodes.env.last_infos(episodes.all_rows, 0),
             final_infos=episodes.final_infos,
         )
-        if self._resets_each_time:
+        if self.options.reset_at_each_iter:
             truncate_last_step(episodes.tape.schema, steps)
         return steps
 
 
-def truncate_last_step(schema: Schema, steps: Steps) -> None:
+def truncate_last_step(schema: Schema, steps: Recording) -> None:
     """End every row on its last step. A row that was still running gets its last observation as a final one."""
-    done = steps.done()
+    done = steps.done()[..., 0]
     ended = done[:, -1]
     earlier_ends = int(done[:, :-1].sum())
     last = {key: values.copy() for key, values in steps.last_observations.items()}
-    cut_groups(schema, last, ~ended)
-    cut_groups(schema, steps.columns, (~ended, -1))
+    schema.cut_groups(last, ~ended)
+    schema.cut_groups(steps.columns, (~ended, -1))
     for key, finals in steps.final_observations.items():
         on_last_step = last[key]
         on_last_step[ended] = finals[earlier_ends:]

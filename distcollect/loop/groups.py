@@ -12,14 +12,14 @@ import numpy as np
 
 from distcollect.data.arrays import Arrays, format_key
 from distcollect.data.group import Group
+from distcollect.data.recording import Recording
 from distcollect.data.widening import end_to_end, form_of
 from distcollect.loop.actions import refuse_nan_actions
-from distcollect.loop.ending import Ending, Steps
+from distcollect.loop.ending import Ending
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.group_memory import GroupMemory
 from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
-from distcollect.loop.running_episodes import RunningEpisodes
 from distcollect.loop.tape import Tape
 
 #: The length of the tape. Random actions are drawn for a whole tape, so seeded runs depend on it.
@@ -37,7 +37,7 @@ class IdleAtEnd(Ending):
     """
 
     def __init__(self, env: SteppedEnv, recorder: Recorder, *, options: RolloutOptions) -> None:
-        super().__init__(RunningEpisodes(env, recorder, steps=_CHUNK, limits=options.limits))
+        super().__init__(env, recorder, steps=_CHUNK, options=options)
         self._env, self._recorder, self._longest = env, recorder, options.limits.max_frames_per_traj
         #: The step of the tape before which each row's episode ends. It is negative if that was on an earlier tape.
         self._recorded_until = np.zeros(env.rows, np.int64)
@@ -108,7 +108,7 @@ class IdleAtEnd(Ending):
         self.next_check = 0 if self._idle else episodes.next_check
         return False
 
-    def take(self) -> Steps | None:
+    def take(self) -> Recording | None:
         episodes, taken = self.episodes, self.episodes.taken
         is_recorded = np.arange(taken) < self._recorded_until[:, None]
         observations = {key: column[:, :taken][is_recorded] for key, column in episodes.tape.obs.items()}
@@ -127,7 +127,7 @@ class IdleAtEnd(Ending):
             )
         return None
 
-    def _joined(self) -> Steps:
+    def _joined(self) -> Recording:
         (rows, observations, columns), self._kept = zip(*self._kept, strict=True), []
         order, by_row = np.argsort(np.concatenate(rows), kind="stable"), np.argsort(self._finished)
 
@@ -139,7 +139,7 @@ class IdleAtEnd(Ending):
             }
 
         finals = {key: values[by_row] for key, values in self.episodes.final_observations().items()}
-        return Steps(
+        return Recording(
             observations=as_one_row(observations),
             last_observations={key: values[-1:] for key, values in finals.items()},
             final_observations=finals,

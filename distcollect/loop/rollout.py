@@ -38,11 +38,11 @@ def roll_out(
     recorder = LenientRecorder(env, choose_actor(env, policy, device=device, pushed=None), counts_steps=False)
     options = RolloutOptions(exploration=interaction_type())
     if env.dummy_steps and not stop_at_done:
-        recording = Stepper(DummyStepAtEnd(env, recorder, steps=steps, options=options), options).collect(random=False)
+        recording = Stepper(DummyStepAtEnd(env, recorder, steps=steps, options=options)).collect(random=False)
         arrays, schema = recording.unpacked(), recording.schema
     else:
         ending = _StopAtLast(env, recorder, steps=steps, options=options, stop_at_done=stop_at_done)
-        arrays, schema = _collect_until_stopped(ending, options)
+        arrays, schema = _collect_until_stopped(ending)
     arrays.update({flag: np.zeros_like(arrays[NEXT_DONE]) for flag in FLAGS})
     size = (*env.batch_size, arrays[NEXT_DONE].shape[1])
     tensors = {key: to_tensor(array.reshape(size + array.shape[2:])) for key, array in arrays.items()}
@@ -82,8 +82,8 @@ class _StopAtLast(ResetAtEnd):
         return self.has_stopped
 
 
-def _collect_until_stopped(ending: _StopAtLast, options: RolloutOptions) -> tuple[Arrays, Schema]:
-    stepper, episodes, by_time = Stepper(ending, options), ending.episodes, []
+def _collect_until_stopped(ending: _StopAtLast) -> tuple[Arrays, Schema]:
+    stepper, episodes, by_time = Stepper(ending), ending.episodes, []
     while not ending.has_stopped:
         recording = stepper.collect(random=False)
         by_time.append((episodes.taken, {key: array.swapaxes(0, 1) for key, array in recording.unpacked().items()}))

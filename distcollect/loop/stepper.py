@@ -15,8 +15,7 @@ from distcollect.data.keys import IS_INIT, STEP_COUNT, under_next
 from distcollect.data.recording import Recording, episode_ends
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.loop.actions import refuse_nan_actions, select
-from distcollect.loop.ending import Ending, Steps
-from distcollect.loop.options import RolloutOptions
+from distcollect.loop.ending import Ending
 
 _STEP_COUNT = Field(shape=(1,), dtype=np.dtype(np.int64), role=Role.INFO)
 _IS_INIT = Field(shape=(1,), dtype=np.dtype(bool), role=Role.FLAG)
@@ -26,8 +25,8 @@ _NEVER = np.iinfo(np.int64).min
 class Stepper:
     """Collects recordings from one env, or batch of envs. Its `ending` decides what happens when an episode ends."""
 
-    def __init__(self, ending: Ending, options: RolloutOptions) -> None:
-        self.ending, self.recorder, self._options = ending, ending.episodes.recorder, options
+    def __init__(self, ending: Ending) -> None:
+        self.ending, self.recorder = ending, ending.episodes.recorder
         #: The time spent on choosing actions, since somebody last cleared this.
         self.policy_seconds = 0.0
         self._schema = Schema()
@@ -53,7 +52,7 @@ class Stepper:
 
     @contextlib.contextmanager
     def _acting(self) -> Iterator[None]:
-        with torch.no_grad(), set_interaction_type(self._options.exploration):
+        with torch.no_grad(), set_interaction_type(self.ending.options.exploration):
             yield
 
     def _fill_tape(self, *, random: bool, is_first_tape: bool) -> None:
@@ -82,10 +81,10 @@ class Stepper:
         episodes.taken = t + 1
         self.policy_seconds += policy_seconds
 
-    def _finish(self, steps: Steps) -> Recording:
+    def _finish(self, steps: Recording) -> Recording:
         """Add what follows from the flags."""
         columns, done = steps.columns, steps.done()
-        step_count = _step_counts(done, steps.steps_before)[..., None]
+        step_count = _step_counts(done[..., 0], steps.steps_before)[..., None]
         if self.recorder.counts_steps:
             columns[STEP_COUNT], columns[under_next(STEP_COUNT)] = step_count, step_count + 1
         if self.recorder.wants_is_init:
@@ -94,21 +93,9 @@ class Stepper:
         for key in self.recorder.schema.stored_once:  # recurrent state, which goes on like an observation
             after = columns[under_next(key)]
             steps.observations[key], steps.last_observations[key] = columns[key], after[:, -1]
-            steps.final_observations[key] = after[episode_ends(done[..., None])]
-        schema = self._current_schema()
-        return Recording(
-            schema=schema,
-            observations={key: steps.observations[key] for key in schema.stored_once},
-            last_observations={key: steps.last_observations[key] for key in schema.stored_once},
-            final_observations={key: steps.final_observations[key] for key in schema.stored_once},
-            columns={key: columns[key] for key in schema.per_step},
-            starts_trajectory=step_count[:, 0, 0] == 0,
-            cuts=steps.cuts,
-            last_infos=steps.last_infos,
-            final_infos=steps.final_infos,
-            palettes=self.ending.episodes.tape.palettes,
-            played=steps.played,
-        )
+            steps.final_observations[key] = after[episode_ends(done)]
+        steps.palettes = self.ending.episodes.tape.palettes
+        return steps.with_schema(self._current_schema())
 
     def _current_schema(self) -> Schema:
         """The schema of the recording. It is the same object as last time, unless a field has changed."""

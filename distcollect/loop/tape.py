@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from distcollect.data.arrays import OBJECT, Arrays, Key, Shape, as_array, blank, conform, format_key, own_copy
-from distcollect.data.cuts import cut_groups
 from distcollect.data.keys import NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED, REWARD
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.data.widening import OBJECTS, Form, common_form, form_of, holds, widened
@@ -193,8 +192,8 @@ class Tape:
     def cut(self, rows: np.ndarray | list[int], t: int) -> None:
         """Truncate the running episodes of `rows` on step `t`, for every agent too."""
         self.truncated[rows, t] = True
-        cut_groups(self.schema, self.outcomes, (rows, t))
-        cut_groups(self.schema, self.obs, (rows, t + 1))
+        self.schema.cut_groups(self.outcomes, (rows, t))
+        self.schema.cut_groups(self.obs, (rows, t + 1))
 
     def ended(self, rows: slice, t: int) -> list[int]:
         """Those of `rows` whose episodes ended on step `t`."""

@@ -8,12 +8,11 @@ import numpy as np
 
 from distcollect.data.keys import NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED
 from distcollect.data.played import IN_A_GAP, Episodes, Played
-from distcollect.data.recording import episode_ends
-from distcollect.loop.ending import Ending, Steps, truncate_last_step
+from distcollect.data.recording import Recording, episode_ends
+from distcollect.loop.ending import Ending, truncate_last_step
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
-from distcollect.loop.running_episodes import RunningEpisodes
 
 
 class DummyStepAtEnd(Ending):
@@ -25,8 +24,8 @@ class DummyStepAtEnd(Ending):
 
     def __init__(self, env: SteppedEnv, recorder: Recorder, *, steps: int, options: RolloutOptions) -> None:
         # At worst, there is a dummy step before every real one.
-        super().__init__(RunningEpisodes(env, recorder, steps=2 * steps, limits=options.limits))
-        self._steps, self._resets_each_time, self._rows = steps, options.reset_at_each_iter, recorder.rows
+        super().__init__(env, recorder, steps=2 * steps, options=options)
+        self._steps, self._rows = steps, recorder.rows
 
     def rewind(self) -> None:
         episodes, self._began_with_reset = self.episodes, self.needs_reset
@@ -36,7 +35,7 @@ class DummyStepAtEnd(Ending):
             self._totals: np.ndarray | float = 0.0
         episodes.rewind(reset=self.needs_reset)
         episodes.forget_ends()
-        self.needs_reset = self._resets_each_time
+        self.needs_reset = self.options.reset_at_each_iter
         self._steps_before = -episodes.start
         self._steps_before[list(self._rows.idle)] = 0
         self._is_real = np.zeros((episodes.tape.rows, episodes.tape.steps), bool)
@@ -53,9 +52,9 @@ class DummyStepAtEnd(Ending):
             self.episodes.final_infos += self.episodes.env.last_infos(list(ended), 0)
         return t + 1 >= self._steps and bool(self._real_steps.min() >= self._steps)
 
-    def take(self) -> Steps:
+    def take(self) -> Recording:
         episodes, steps = self.episodes, self._first_real_steps()
-        if self._resets_each_time:
+        if self.options.reset_at_each_iter:
             truncate_last_step(episodes.tape.schema, steps)
         steps.played, steps.cuts = self._played(), []
         steps.last_infos = episodes.env.last_infos(episodes.all_rows, 0)
@@ -63,7 +62,7 @@ class DummyStepAtEnd(Ending):
         steps.final_infos = episodes.final_infos + [steps.last_infos[row] for row in cut_rows]
         return steps
 
-    def _first_real_steps(self) -> Steps:
+    def _first_real_steps(self) -> Recording:
         episodes, rows = self.episodes, np.arange(self.episodes.tape.rows)
         # Where each row's first real steps lie on the tape: a stable sort puts them in front, in order.
         kept = np.argsort(~self._is_real, axis=1, kind="stable")[:, : self._steps]
@@ -78,7 +77,7 @@ class DummyStepAtEnd(Ending):
         # No reset overwrites a final observation here: it lies on the tape, right after its step.
         end_rows, end_steps = episode_ends(columns[NEXT_TERMINATED] | columns[NEXT_TRUNCATED])
         obs = episodes.tape.obs.items()
-        return Steps(
+        return Recording(
             observations={key: column[rows[:, None], kept] for key, column in obs},
             last_observations={key: column[rows, kept[:, -1] + 1] for key, column in obs},
             final_observations={key: column[end_rows, kept[end_rows, end_steps] + 1] for key, column in obs},
@@ -115,7 +114,7 @@ class DummyStepAtEnd(Ending):
         is_over = np.zeros_like(starts_piece)
         is_over[:, :-1] = starts_piece[:, 1:]
         running = episodes(np.arange(tape.rows), taken)
-        if self._resets_each_time:
+        if self.options.reset_at_each_iter:
             is_over[:, -1] = running.totals[:, 0] > 0
             running.totals[:] = 0
         rows, times = episode_ends(is_over[..., None])

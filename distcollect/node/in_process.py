@@ -6,27 +6,28 @@ import contextlib
 import os
 import socket
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from distcollect.loop.errors import EnvRaised
-from distcollect.node.endpoint import WorkerEndpoint
 from distcollect.process.devices import using_device
-from distcollect.transport.messages import Collect, Command, Event, HostLoss, NodeSpec
+from distcollect.supervise.pool import WorkerPool
+from distcollect.transport.messages import Command, Event, NodeSpec
 from distcollect.util.errors import WorkerError, headline
 from distcollect.util.memory import Recycler
 from distcollect.util.seeding import PrivateGenerators
+from distcollect.worker.worker import Worker
 
 
-class InProcessPool:
+class InProcessPool(WorkerPool):
     """Its worker runs in the caller's thread, and leaves the caller's random streams alone."""
 
     def __init__(self, *, emit: Callable[[Event], None], device: torch.device) -> None:
         self._emit, self._device = emit, device
         self._generators = PrivateGenerators(device)
-        self._worker: WorkerEndpoint | None = None
+        self._worker: Worker | None = None
 
     @contextlib.contextmanager
     def _user_code(self) -> Iterator[None]:
@@ -46,31 +47,15 @@ class InProcessPool:
     def add(self, specs: Sequence[NodeSpec]) -> None:
         [spec] = specs
         with self._user_code():
-            self._worker = WorkerEndpoint(spec, self._emit, Recycler(keep=1).take)
+            self._worker = Worker(spec, self._emit, Recycler(keep=1).take)
 
     def send(self, command: Command) -> None:
         if self._worker is not None:  # unless a signal handler has just shut the collector down
             with self._user_code():
                 self._worker.send(command)
 
-    def send_credits(self, credits: Iterable[Collect]) -> None:
-        for credit in credits:
-            self.send(credit)
-
-    def dismiss(self, worker: int) -> None:
-        """This worker never retires."""
-
-    def confirm(self, workers: Iterable[int]) -> None:
-        """This worker is never replaced, so nothing is counted."""
-
-    def blame(self, loss: HostLoss) -> None:
-        """This worker is never lost."""
-
     def describe(self, busy: set[int]) -> str:
         return "the worker in this process"
-
-    def bytes_received(self) -> int:
-        return 0
 
     def report(self) -> list[dict[str, Any]]:
         state = "running" if self._worker else "stopped"

@@ -23,7 +23,6 @@ from distcollect.launch.local import LocalLauncher
 from distcollect.loop.errors import EnvProcessLost, EnvRaised
 from distcollect.node.bundler import Bundler
 from distcollect.node.call_watch import CallWatch
-from distcollect.node.endpoint import WorkerEndpoint
 from distcollect.process import descendants, forkserver, shutdown
 from distcollect.process.devices import use_device
 from distcollect.process.hardware import PYTHON_VERSION, require_device, share_cpus
@@ -60,6 +59,7 @@ from distcollect.transport.messages import (
 from distcollect.transport.weights import SharedWeightsReceiver, WeightsReceiver
 from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError, WorkerError, headline
+from distcollect.worker.worker import Worker
 
 _GRACE_SECONDS = 1.5  # for the main thread to begin closing, once the supervisor is gone
 _DESCRIPTORS_OF_A_LINK = 22  # RPC's, which takes the most
@@ -134,7 +134,7 @@ class _Node:
         self._control, self._spec, self._streams = control, spec, streams
         self._is_its_own_worker = len(spec.workers) == 1 and not spec.isolate_workers
         self._inbox: queue.SimpleQueue[Command | LearnedLimits] = queue.SimpleQueue()
-        self._target: WorkerEndpoint | Fleet | None = None
+        self._target: Worker | Fleet | None = None
         self._launcher: LocalLauncher | None = None
         self._watch = CallWatch(worker=spec.workers[0].id, limits=spec.limits)
         self._was_warned = self._is_stopping = self._is_closing = self._was_asked_to_close = False
@@ -232,7 +232,7 @@ class _Node:
                     self._control.send(Failed(error=LaunchError, message=str(error), stage="data plane"))
             _exit(1)
 
-    def _start_workers(self) -> WorkerEndpoint | Fleet:
+    def _start_workers(self) -> Worker | Fleet:
         spec = self._spec
         share_cpus(spec.neighbours)
         share_memory(spec.neighbours)
@@ -243,7 +243,7 @@ class _Node:
                 require_device("device", spec.workers[0].device)
             )  # before the script's imports, which may render
             pickle.loads(spec.context).apply()
-            return WorkerEndpoint(spec, self._emit, self._channel.link.allocate)
+            return Worker(spec, self._emit, self._channel.link.allocate)
         self._launcher = LocalLauncher(None)
         fleet = Fleet(
             launcher=self._launcher,

@@ -26,6 +26,7 @@ from distcollect.supervise.call_limits import CallLimits
 from distcollect.supervise.closing import Departures, close_envs
 from distcollect.supervise.diagnosis import diagnose
 from distcollect.supervise.peer import Peer
+from distcollect.supervise.pool import WorkerPool
 from distcollect.supervise.supervisor import Supervisor
 from distcollect.transport.control import Control
 from distcollect.transport.listener import Claim, Credentials, Listener
@@ -57,7 +58,7 @@ _TIME_LIMIT_SECONDS = 60
 _DESCRIPTORS_PER_NODE = 11
 
 
-class Fleet:
+class Fleet(WorkerPool):
     """A pool of workers in other processes. It routes commands to them, and gives `emit` their events.
 
     Args:

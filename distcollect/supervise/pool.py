@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from distcollect.transport.messages import Collect, Command, HostLoss, NodeSpec
 
 
-class WorkerPool(Protocol):
+class WorkerPool:
     """A `Fleet`, or an `InProcessPool`. It is made with a function, `emit`, to which it gives the workers' events."""
 
     def add(self, specs: Sequence[NodeSpec]) -> None:
@@ -19,6 +19,8 @@ class WorkerPool(Protocol):
 
     def send_credits(self, credits: Iterable[Collect]) -> None:
         """Pass each credit to its worker, in this order."""
+        for credit in credits:
+            self.send(credit)
 
     def dismiss(self, worker: int) -> None:
         """Let this worker's retiring node go, since it owes no fragment any more."""
@@ -31,10 +33,14 @@ class WorkerPool(Protocol):
 
     def describe(self, busy: set[int]) -> str:
         """What a caller who waits for the `busy` workers, or for nodes to join, is waiting for."""
+        raise NotImplementedError
 
-    def bytes_received(self) -> int: ...
+    def bytes_received(self) -> int:
+        return 0
 
     def report(self) -> list[dict[str, Any]]:
         """A row for each node, for `stats()`."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the workers."""

@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-import torch
-
-from distcollect.data.group import Group
 from distcollect.data.recording import Recording
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.loop.ending import Ending, ResetAtEnd
 from distcollect.loop.errors import SpecsChanged
 from distcollect.loop.groups import IdleAtEnd
-from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder, choose_actor
 from distcollect.loop.stepper import Stepper
 from distcollect.loop.uneven import DummyStepAtEnd
 from distcollect.policy.acting import ActingPolicy
 from distcollect.shipping.generators import OwnGenerators
+from distcollect.transport.messages import Collect, NodeSpec
 from distcollect.util.seeding import PrivateGenerators, seed_globals
 
 
 class Work:
     """Seeds an env and a policy, and runs the loop on them."""
 
-    def __init__(self, env: ArrayEnv, policy: ActingPolicy, *, device: torch.device, options: RolloutOptions) -> None:
-        self.env, self.policy, self.device, self.options = env, policy, device, options
+    def __init__(self, env: ArrayEnv, policy: ActingPolicy, spec: NodeSpec) -> None:
+        self.env, self.policy, self.spec = env, policy, spec
+        self.device, self.options = spec.workers[0].device, spec.options
+        self.generators = OwnGenerators(None, seed=0)
         #: It is made for the first recording, and again when a reset changes the env's specs.
         self.stepper: Stepper | None = None
         #: Whether `call_env` has reset or stepped the env since the last recording.
         self.was_disturbed = False
 
-    def record(self, *, random: bool, seeds: Sequence[int] | None, group: Group | None) -> Recording:
-        """The arguments are those of a credit."""
+    def record(self, credit: Collect) -> Recording:
         raise NotImplementedError
 
     def new_recorder(self) -> Recorder:
@@ -48,67 +47,54 @@ class Work:
 
 
 class FrameWork(Work):
-    """Each recording holds `frames` frames, and goes on from the one before. `compresses` says if images shrink."""
+    """Each recording holds the spec's `frames`, and goes on from the one before."""
 
-    def __init__(
-        self,
-        env: ArrayEnv,
-        policy: ActingPolicy,
-        *,
-        device: torch.device,
-        options: RolloutOptions,
-        frames: int,
-        compresses: bool,
-    ) -> None:
-        super().__init__(env, policy, device=device, options=options)
-        self._frames, self._compresses = frames, compresses
-        self._generators = OwnGenerators(None, seed=0)
-
-    def record(self, *, random: bool, seeds: Sequence[int] | None, group: Group | None) -> Recording:
-        self.stepper = self.stepper or Stepper(self._new_ending(), self.options)
-        if seeds is not None:
-            policy_seed = self.seed(seeds)
-            self._generators = OwnGenerators(self.policy.everything(), seed=policy_seed)
-        self.stepper.ending.needs_reset |= self.env.was_disturbed() or self.was_disturbed or seeds is not None
+    def record(self, credit: Collect) -> Recording:
+        self.stepper = self.stepper or Stepper(self._new_ending())
+        if credit.seeds is not None:
+            policy_seed = self.seed(credit.seeds)
+            self.generators = OwnGenerators(self.policy.everything(), seed=policy_seed)
+        self.stepper.ending.needs_reset |= self.env.was_disturbed() or self.was_disturbed or credit.seeds is not None
         self.was_disturbed = False
         try:
-            with self._generators:
-                return self.stepper.collect(random=random)
+            with self.generators:
+                return self.stepper.collect(random=credit.random)
         except SpecsChanged:
             self.stepper = None
-        return self.record(random=random, seeds=None, group=None)
+        return self.record(replace(credit, seeds=None))
 
     def _new_ending(self) -> Ending:
-        env, steps, recorder = self.env, self._frames // self.env.rows, self.new_recorder()
+        assert self.spec.frames is not None
+        env, steps, recorder = self.env, self.spec.frames // self.env.rows, self.new_recorder()
         if env.dummy_steps:
             return DummyStepAtEnd(env, recorder, steps=steps, options=self.options)
         # Indices pay only if no policy needs each image in colour, and only their changes are sent.
-        as_indices = env.palette_keys if recorder.always_random and self._compresses else ()
+        as_indices = env.palette_keys if recorder.always_random and self.spec.compression else ()
         return ResetAtEnd(env, recorder, steps=steps, options=self.options, as_indices=as_indices)
 
 
 class GroupWork(Work):
     """A recording depends on its group, its seeds and the version, and not on what this worker did before."""
 
-    def record(self, *, random: bool, seeds: Sequence[int] | None, group: Group | None) -> Recording:
-        assert seeds is not None and group is not None
+    def record(self, credit: Collect) -> Recording:
+        assert credit.seeds is not None and credit.group is not None
         before = self.stepper
         stepper = self.stepper or self._new_stepper()
-        policy_seed = self.seed(seeds)
+        policy_seed = self.seed(credit.seeds)
         try:
-            self._ending.begin(group)
+            self._ending.begin(credit.group)
         except SpecsChanged:
             stepper = self._new_stepper()
-            self._ending.begin(group)
+            self._ending.begin(credit.group)
         if stepper is not before:
             with PrivateGenerators(self.device), OwnGenerators(self.policy.everything(), seed=policy_seed):
                 stepper.warm_up()
-            self._generators = OwnGenerators(self.policy.everything(), seed=policy_seed)  # it may have made more
-        self._generators.reseed(policy_seed)
-        with self.policy.leaving_no_trace(), self._generators:
-            return stepper.collect(random=random)
+            self.generators = OwnGenerators(self.policy.everything(), seed=policy_seed)  # it may have made more
+        self.generators.reseed(policy_seed)
+        with self.policy.leaving_no_trace(), self.generators:
+            return stepper.collect(random=credit.random)
 
     def _new_stepper(self) -> Stepper:
         self._ending = IdleAtEnd(self.env, self.new_recorder(), options=self.options)
-        self.stepper = Stepper(self._ending, self.options)
+        self.stepper = Stepper(self._ending)
         return self.stepper

@@ -6,13 +6,12 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
+from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.base import Progress
 from distcollect.batches.episodes import EpisodeBatches
 from distcollect.batches.frames import FrameBatches
-from distcollect.batches.tasks import Tasks
 from distcollect.batches.topology import Topology
 from distcollect.launch.base import Job, State, Status
-from distcollect.loop.options import RolloutOptions
 from distcollect.supervise import vocabulary as v
 from distcollect.supervise.supervisor import Supervisor
 from distcollect.transport.messages import Hello, Joined, Lost, Notice, Retiring
@@ -128,19 +127,13 @@ class Simulation:
             address="the learner",
             defers_blame=bool(setting.groups),
         )
-        shared = {
-            "topology": self.topology,
-            "max_lag": setting.lag,
-            "init_random_frames": 0,
-            "options": RolloutOptions(exploration=None),
-        }
+        workers = WorkerOptions(max_policy_lag=setting.lag, max_restarts=setting.max_restarts)
         if setting.groups:
-            tasks = Tasks([{}] * setting.groups * setting.batches, batch_size=setting.groups)
-            self.batches = EpisodeBatches(
-                tasks=tasks, total_frames=None, traj_format="cat", max_restarts=setting.max_restarts, **shared
-            )
+            options = {"trajs_per_batch": setting.groups, "tasks": [{}] * setting.groups * setting.batches}
         else:
-            self.batches = FrameBatches(frames_per_batch=1, total_frames=setting.batches, split_trajs=False, **shared)
+            options = {"frames_per_batch": 1, "total_frames": setting.batches}
+        kind = EpisodeBatches if setting.groups else FrameBatches
+        self.batches = kind(topology=self.topology, options=CollectOptions.take(options), workers=workers)
         self.batches.pool = self
         self.nodes, self.routes, self.confirmed, self.commands = {}, {}, [], {}
         self.paused_until = self.refusing_until = 0

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import distcollect as dc
+from distcollect.arguments.options import WorkerOptions
 from distcollect.batches.assembly import Schemas
 from distcollect.data.keys import NEXT_TERMINATED, NEXT_TRUNCATED
 from distcollect.data.schema import Field, Role
@@ -19,25 +20,30 @@ from distcollect.loop.errors import EnvRaised
 from distcollect.loop.options import RolloutOptions
 from distcollect.policy.acting import ActingPolicy
 from distcollect.policy.holdings import Holdings
+from distcollect.transport.messages import Collect, Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.worker.worker import Worker
 from tests.fakes import Count, CountTD, echo, remember
 from tests.helpers import collect, collector, values
 
 
 def fragments(factory, policy=None, *, frames=2, count=1):
-    worker = Worker(
-        id=0,
-        factory=factory,
+    spec = NodeSpec(
+        workers=(WorkerSpec(id=0, factory=factory, device=torch.device("cpu")),),
         policy=ActingPolicy(Holdings(policy)),
-        device=torch.device("cpu"),
-        build_seed=(0,),
+        context=None,
         frames=frames,
         options=RolloutOptions(exploration=None),
         compression=None,
-        allocate=lambda size: np.empty(size, np.uint8),
+        limits=WorkerOptions().as_fields_of(Limits),
+        link=LinkSpec("none"),
+        build_seed=(0,),
     )
+    events = []
+    worker = Worker(spec, events.append, lambda size: np.empty(size, np.uint8))
     try:
-        return [worker.collect(serial=serial, random=False, seeds=None) for serial in range(count)]
+        for serial in range(count):
+            worker.send(Collect(worker=0, serial=serial, random=False, seeds=None))
+        return events[1:]  # after `Joined`
     finally:
         worker.close()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import distcollect as dc
-from distcollect.collectors import options
+from distcollect.arguments import options
 from tests.fakes import Count
 from tests.helpers import ROOT, python
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import json
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -21,13 +23,12 @@ from tensordict.nn import InteractionType
 from torch import nn
 from torch.utils.data import DataLoader
 
-from distcollect.batches.base import MAX_BATCHES_AHEAD
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import FLAGS
 from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
-from distcollect.learner.versions import PushRule
+from distcollect.loop.limits import EpisodeLimits
 from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks
@@ -38,6 +39,11 @@ EnvSource = Callable[..., Any] | EnvBatch
 #: What `policy` may be. Only beside a `policy_factory` will a mapping of tensors do.
 PolicyOrWeights = Policy | Mapping[str, Any]
 Self = TypeVar("Self", bound="Options")
+T = TypeVar("T")
+#: The most batches that a sync run collects ahead, however much lag it is allowed.
+MAX_BATCHES_AHEAD = 64
+#: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.
+_LEAST_BYTES_PER_FRAME = 34
 
 
 def option(default: Any, check: Callable[[str, Any], Any], description: str) -> Any:
@@ -137,6 +143,10 @@ class Options:
         given = {each: arguments.get(each.name, each.default) for each in dataclasses.fields(cls)}
         return cls(**{each.name: each.metadata["check"](each.name, value) for each, value in given.items()})
 
+    def as_fields_of(self, cls: type[T]) -> T:
+        """A dataclass whose fields are the options of the same names."""
+        return cls(**{name: getattr(self, name) for name in inspect.signature(cls).parameters})
+
 
 @dataclass(frozen=True, kw_only=True)
 class CollectOptions(Options):
@@ -234,6 +244,16 @@ class CollectOptions(Options):
         if self.trajs_per_batch is not None and (self.split_trajs or self.reset_at_each_iter):
             name = "split_trajs" if self.split_trajs else "reset_at_each_iter"
             raise ValueError(f"{name} is for batches of frames. trajs_per_batch gives whole episodes: leave it out")
+        name = "trajs_per_batch" if self.frames_per_batch is None else "frames_per_batch"
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if getattr(self, name) * _LEAST_BYTES_PER_FRAME > memory:
+            raise ValueError(
+                f"{name}={getattr(self, name)} cannot fit in this host's {memory >> 30} GiB of memory: "
+                "use smaller batches, and total_frames for the length of the run"
+            )
+
+    def limits(self) -> EpisodeLimits:
+        return self.as_fields_of(EpisodeLimits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,12 +265,11 @@ class PushOptions(Options):
         -1, _off_or_at_least(0), "Push the weights once this many batches have come under one version. -1 means never."
     )
 
-    def rule(self) -> PushRule:
+    def __post_init__(self) -> None:
         if self.update_after_each_batch and self.max_weight_update_interval is not None:
             raise ValueError(
                 "update_after_each_batch=True leaves no use for max_weight_update_interval: set that to -1"
             )
-        return PushRule(every=1 if self.update_after_each_batch else None, max_age=self.max_weight_update_interval)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from distcollect.collectors.options import GROUPS
+from distcollect.arguments.options import GROUPS
 from distcollect.launch.options import SUBMITIT_PARAMETERS
 
 Class = TypeVar("Class", bound=type)
@@ -20,7 +20,7 @@ _DESCRIPTIONS = {field.name: field.metadata["description"] for group in GROUPS f
 
 def public_collector(cls: Class) -> Class:
     """Append the arguments that `options.py` describes to the docstring's `Args:`, and explain unknown keywords."""
-    constructor = vars(cls)["__init__"]
+    constructor = inspect.getattr_static(cls, "__init__")
     names = list(inspect.signature(constructor).parameters)[1:]
     if cls.__doc__:  # python -OO drops docstrings
         cls.__doc__ = _with_shared_arguments(inspect.cleandoc(cls.__doc__), names)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from distcollect.collectors.options import CollectOptions
+from distcollect.arguments.options import CollectOptions
 from distcollect.envs.creator import one_each
 from distcollect.process.hardware import parse_device
 

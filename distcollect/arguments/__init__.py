@@ -1,0 +1,1 @@
+"""The collectors' arguments: their defaults, checks and descriptions."""
