@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -12,7 +13,6 @@ from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.assembly import BatchBuffer, padded, require_same_fields
 from distcollect.batches.base import Batches, Progress
 from distcollect.batches.episode_planner import EpisodePlanner, GroupedBatch
-from distcollect.batches.group_losses import GroupLosses
 from distcollect.batches.scheduler import Credit, PendingBatch
 from distcollect.batches.starts import Starts
 from distcollect.batches.tasks import TaskBatch, Tasks
@@ -22,10 +22,13 @@ from distcollect.data.fragment import Fragment
 from distcollect.data.keys import FLAGS, NEXT_DONE, TASK_ID, TRAJ_IDS, VERSION, WORKER_ID, under_next
 from distcollect.data.widening import end_to_end
 from distcollect.report.episode_log import EpisodeLog
-from distcollect.transport.messages import Collect, Lost
+from distcollect.transport.messages import Collect, HostLoss, Lost
 from distcollect.util.errors import WorkerError
 from distcollect.util.memory import Recycler
 from distcollect.util.seeding import GROUP_STREAM, spawn_seeds
+
+#: The number of a pending batch, and the group's slot in it.
+GroupKey = tuple[int, int]
 
 
 class GroupBuffer:
@@ -180,3 +183,38 @@ class EpisodeBatches(Batches[GroupBuffer]):
             return arrays, ()
         lengths = np.diff(np.flatnonzero(arrays[NEXT_DONE]), prepend=-1)
         return padded(arrays, lengths), (len(lengths),)
+
+
+class GroupLosses:
+    """A loss counts against its host only once the groups that ran there have come through, with the same seeds."""
+
+    def __init__(self, *, max_restarts: int) -> None:
+        self.max_restarts = max_restarts
+        self._failures: collections.Counter[GroupKey] = collections.Counter()
+        #: The losses that may be their hosts' fault, each with those of its groups that have not yet come through.
+        self._undecided: list[tuple[HostLoss, set[GroupKey]]] = []
+
+    def lose(self, lost: Lost, groups: Collection[GroupKey]) -> list[GroupKey]:
+        """Note that these groups were running on the lost workers. Returns those that have failed too often."""
+        if lost.planned:
+            return []
+        self._failures.update(groups)
+        if lost.host_loss is not None:
+            host = lost.host_loss.host
+            # A group that fails on two hosts is at fault itself.
+            self._undecided = [
+                (loss, its) for loss, its in self._undecided if loss.host == host or its.isdisjoint(groups)
+            ]
+            self._undecided.append((lost.host_loss, set(groups)))
+        return [group for group in groups if self._failures[group] > self.max_restarts]
+
+    def arrive(self, group: GroupKey) -> None:
+        del self._failures[group]
+        for _, groups in self._undecided:
+            groups.discard(group)
+
+    def take_faults_of_hosts(self) -> list[HostLoss]:
+        """The losses that no group can have caused."""
+        decided = [loss for loss, groups in self._undecided if not groups]
+        self._undecided = [(loss, groups) for loss, groups in self._undecided if groups]
+        return decided

@@ -38,7 +38,7 @@ class BaseCollector:
         self._requeue: RequeueOnSignal | None = None
         self._run = plan.start()
         close_when_dropped(self, self._run.close)
-        options, self._is_sync = plan.collect, plan.topology.nodes_share_batches
+        options, self._is_sync = plan.collect, plan.sync
         self.frames_per_batch: int | None = options.frames_per_batch
         self.trajs_per_batch: int | None = options.trajs_per_batch
         self.total_frames: int = -1 if self._run.total_frames is None else self._run.total_frames

@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from distcollect.arguments.options import ClusterOptions, CollectOptions, WorkerOptions
-from distcollect.arguments.torchrl_names import collect_options, sharing_of, worker_devices
-from distcollect.batches.starts import Starts
-from distcollect.batches.topology import Topology
+from distcollect.arguments.options import ClusterOptions, WorkerOptions
+from distcollect.arguments.torchrl_names import collect_options, worker_devices
 from distcollect.collectors.plan import Plan, entry_list
 from distcollect.envs.parallel import ParallelEnv
 from distcollect.launch.base import make_run_dir
@@ -24,7 +22,7 @@ from distcollect.learner.run import Run
 from distcollect.learner.versions import PushRule
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.report.status import StatusWriter
-from distcollect.supervise.fleet import Fleet, name_node
+from distcollect.supervise.fleet import Fleet
 from distcollect.supervise.log_forwarding import LogForwarder
 from distcollect.transport.links.table import prepare_link
 from distcollect.transport.messages import Event, LinkSpec
@@ -39,53 +37,30 @@ class ClusterPlan(Plan):
     """The workers run on nodes, which a launcher starts."""
 
     link: LinkSpec
-    cluster: ClusterOptions
 
     @staticmethod
-    def of(
-        arguments: Mapping[str, Any],
-        *,
-        sync: bool,
-        link: LinkSpec,
-        push_rule: PushRule,
-        collect: CollectOptions | None = None,
-        starts: Starts | None = None,
-    ) -> ClusterPlan:
-        """The plan for a constructor's `arguments`. An evaluator makes its own `collect`, and has `starts`."""
-        entries = entry_list(arguments["create_env_fn"])
-        collect = collect or collect_options(arguments, workers=len(entries))
-        workers, cluster = WorkerOptions.take(arguments), ClusterOptions.take(arguments)
-        nodes, per_node = len(entries), cluster.num_workers_per_collector
+    def of(arguments: Mapping[str, Any], *, sync: bool, link: LinkSpec, push_rule: PushRule) -> ClusterPlan:
+        """The plan of a collector with these arguments."""
+        entries, cluster = entry_list(arguments["create_env_fn"]), ClusterOptions.take(arguments)
+        return ClusterPlan(
+            entries=entries,
+            collect=collect_options(arguments, workers=len(entries)),
+            workers=WorkerOptions.take(arguments),
+            cluster=cluster,
+            devices=node_devices(cluster, nodes=len(entries), visible_devices=arguments.get("visible_devices")),
+            sync=sync,
+            push_rule=push_rule,
+            link=link,
+        )
+
+    def launch(self) -> Run:
+        cluster, nodes, port = self.cluster, len(self.entries), checks.port("tcp_port", self.cluster.tcp_port)
         if cluster.min_nodes is not None and cluster.min_nodes > nodes:
             raise ValueError(
                 f"min_nodes={cluster.min_nodes} is more than the {nodes} nodes of create_env_fn: use 1 to {nodes}"
             )
-        sharing = sharing_of(cluster.collector_class, workers=per_node)
-        return ClusterPlan(
-            entries=entries,
-            devices=_devices(cluster, nodes=nodes, visible_devices=arguments.get("visible_devices")),
-            topology=Topology(
-                workers_per_node=per_node,
-                nodes_share_batches=sync,
-                workers_share_batches=sharing != "async",
-                leading_shape=((nodes,) if sync else ()) + ((per_node,) if sharing == "sync" else ()),
-            ),
-            collect=collect,
-            workers=workers,
-            cluster=cluster,
-            push_rule=push_rule,
-            link=link,
-            compression=cluster.compression,
-            min_nodes=cluster.min_nodes,
-            # An env's exception should not cost a wait in SLURM's queue.
-            isolate_workers=workers.on_env_error == "restart" and cluster.launcher != "mp",
-            starts=starts,
-        )
-
-    def launch(self) -> Run:
-        cluster, port = self.cluster, checks.port("tcp_port", self.cluster.tcp_port)
         is_delayed = cluster.launcher == "submitit_delayed"
-        delayed = _matching_delayed_launcher(len(self.entries), self.link, port) if is_delayed else None
+        delayed = _matching_delayed_launcher(nodes, self.link, port) if is_delayed else None
         job_parameters = node_parameters(
             _cpus_per_node(self.entries, cluster.num_workers_per_collector),
             delayed.collection_conf if delayed else None,
@@ -106,7 +81,7 @@ class ClusterPlan(Plan):
             fleet = Fleet(
                 launcher=launcher,
                 emit=emit,
-                name_of=name_node,
+                of_workers=False,
                 max_restarts=self.workers.max_restarts,
                 startup_timeout=self.workers.startup_timeout,
                 handover=cluster.handover,
@@ -124,7 +99,7 @@ class ClusterPlan(Plan):
             run = replace(self, link=link).new_run(make_pool)
             run.folder = run_dir
             try:
-                run.launch(len(self.entries))
+                run.launch(nodes)
             except LaunchError:
                 StatusWriter(run, run_dir).close()  # or `status` would show the run before this one
                 raise
@@ -152,7 +127,7 @@ def _per_node(name: str, value: Any, nodes: int) -> list[Any]:
     return list(value[:nodes])  # scripts for TorchRL often list more devices than there are nodes
 
 
-def _devices(cluster: ClusterOptions, *, nodes: int, visible_devices: Any) -> list[list[torch.device]]:
+def node_devices(cluster: ClusterOptions, *, nodes: int, visible_devices: Any = None) -> list[list[torch.device]]:
     """For each node, the device of each of its workers."""
     devices, workers = [], cluster.num_workers_per_collector
     all_kwargs = _per_node("collector_kwargs", cluster.collector_kwargs or {}, nodes)

@@ -8,7 +8,8 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,11 +30,11 @@ from distcollect.arguments.options import (
 from distcollect.arguments.surface import public_collector
 from distcollect.batches.starts import Starts
 from distcollect.batches.tasks import Tasks, own_copy
-from distcollect.collectors.cluster import ClusterPlan
+from distcollect.collectors.cluster import ClusterPlan, node_devices
+from distcollect.collectors.plan import entry_list
 from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
 from distcollect.learner.run import Run, close_when_dropped
-from distcollect.learner.versions import PushRule
 from distcollect.policy.actor import Policy
 from distcollect.process.resources import start_thread
 from distcollect.transport.messages import LinkSpec
@@ -108,14 +109,22 @@ class Evaluator:
         run_name: str | None = ClusterOptions.run_name,
         forward_logs: bool = ClusterOptions.forward_logs,
     ) -> None:
-        create_env_fn = create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn]
-        log_dir = checks.folder("log_dir", log_dir) / "evaluation"  # so that `status` goes on showing the training run
         arguments, episodes, starts = locals(), checks.integer("episodes", episodes, 1), Starts()
         listed = None if tasks is None else _list_tasks(tasks, episodes=episodes)
         size, endless = (episodes, None) if listed is None else (len(listed), itertools.cycle(listed))
-        collect = CollectOptions.take({**arguments, "trajs_per_batch": size, "tasks": endless})
-        link = LinkSpec(BackendOptions.take(arguments).backend)
-        plan = ClusterPlan.of(arguments, sync=True, link=link, push_rule=PushRule(), collect=collect, starts=starts)
+        entries = entry_list(create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn])
+        cluster = ClusterOptions.take(arguments)
+        plan = ClusterPlan(
+            entries=entries,
+            collect=CollectOptions.take({**arguments, "trajs_per_batch": size, "tasks": endless}),
+            workers=WorkerOptions.take(arguments),
+            # A folder of its own, so that `distcollect status` goes on showing the training run.
+            cluster=replace(cluster, log_dir=Path(cluster.log_dir, "evaluation")),
+            devices=node_devices(cluster, nodes=len(entries)),
+            sync=True,
+            link=LinkSpec(BackendOptions.take(arguments).backend),
+            starts=starts,
+        )
         run = plan.start()
         #: The folder with the evaluator's status, job files and node logs.
         self.run_dir = run.folder

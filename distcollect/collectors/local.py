@@ -7,7 +7,6 @@ from typing import Any
 
 from distcollect.arguments.options import WorkerOptions
 from distcollect.arguments.torchrl_names import collect_options, worker_devices
-from distcollect.batches.topology import Topology
 from distcollect.collectors.plan import Plan, entry_list
 from distcollect.envs.batch import as_factory
 from distcollect.envs.creator import is_env, one_each
@@ -15,7 +14,7 @@ from distcollect.launch.local import LocalLauncher
 from distcollect.learner.versions import PushRule
 from distcollect.node.in_process import InProcessPool
 from distcollect.process.hardware import parse_device, require_device
-from distcollect.supervise.fleet import Fleet, name_worker
+from distcollect.supervise.fleet import Fleet
 from distcollect.transport.messages import Event, LinkSpec
 
 
@@ -33,9 +32,7 @@ class InProcessPlan(Plan):
         return InProcessPlan(
             entries=[(lambda: entry) if is_built else entry],
             devices=[[device]],
-            topology=Topology(
-                workers_per_node=1, nodes_share_batches=True, workers_share_batches=True, leading_shape=()
-            ),
+            sync=True,
             collect=options,
         )
 
@@ -54,12 +51,7 @@ class LocalPlan(Plan):
             collect=collect_options(arguments, workers=len(entries)),
             workers=WorkerOptions.take(arguments),
             devices=[[require_device("device", each)] for each in worker_devices(arguments, workers=len(entries))],
-            topology=Topology(
-                workers_per_node=1,
-                nodes_share_batches=sync,
-                workers_share_batches=True,
-                leading_shape=(len(entries),) if sync else (),
-            ),
+            sync=sync,
             push_rule=PushRule.of(arguments),
             link=LinkSpec("shm"),
         )
@@ -68,7 +60,7 @@ class LocalPlan(Plan):
         return Fleet(
             launcher=LocalLauncher(None),
             emit=emit,
-            name_of=name_worker,
+            of_workers=True,
             max_restarts=self.workers.max_restarts,
             startup_timeout=self.workers.startup_timeout,
             defers_blame=defers_blame,

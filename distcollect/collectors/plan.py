@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from distcollect.arguments.options import CollectOptions, WorkerOptions
+from distcollect.arguments.options import ClusterOptions, CollectOptions, WorkerOptions
+from distcollect.arguments.torchrl_names import sharing_of
 from distcollect.batches.base import Batches
 from distcollect.batches.episodes import EpisodeBatches
 from distcollect.batches.frames import FrameBatches
@@ -31,8 +32,8 @@ from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.shipping.context import Context
 from distcollect.shipping.equal_pickles import first_equals
+from distcollect.shipping.generators import seeding_shared_generators
 from distcollect.shipping.pickling import serialize
-from distcollect.shipping.shared_generators import seeding_shared_generators
 from distcollect.supervise.pool import WorkerPool
 from distcollect.transport.messages import Event, Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks
@@ -49,17 +50,29 @@ class Plan:
     entries: Sequence[Any]
     #: For each entry, the device of each of its node's workers.
     devices: Sequence[Sequence[torch.device]]
-    topology: Topology
+    #: Whether every node is in each batch.
+    sync: bool
     collect: CollectOptions
     workers: WorkerOptions = WorkerOptions()  # noqa: RUF009 - it is frozen
+    #: By default, that of nodes on this machine with one worker each.
+    cluster: ClusterOptions = ClusterOptions(launcher="mp", compression=None)  # noqa: RUF009
     push_rule: PushRule = PushRule()  # noqa: RUF009
     #: None if the worker is in this process.
     link: LinkSpec | None = None
-    compression: str | None = None
-    min_nodes: int | None = None
-    isolate_workers: bool = False
     #: Given if every batch is a round, which numbers its tasks from 0, and so should have the same starts.
     starts: Starts | None = None
+
+    @functools.cached_property
+    def topology(self) -> Topology:
+        per_node = self.cluster.num_workers_per_collector
+        sharing = sharing_of(self.cluster.collector_class, workers=per_node)
+        nodes = (len(self.entries),) if self.sync and self.link is not None else ()
+        return Topology(
+            workers_per_node=per_node,
+            nodes_share_batches=self.sync,
+            workers_share_batches=sharing != "async",
+            leading_shape=nodes + ((per_node,) if sharing == "sync" else ()),
+        )
 
     def make_pool(self, emit: Callable[[Event], None], *, defers_blame: bool) -> WorkerPool:
         raise NotImplementedError
@@ -95,11 +108,12 @@ class Plan:
                 exclude_keys=options.exclude_keys,
                 is_evaluation=self.starts is not None,
             ),
-            compression=self.compression,
+            compression=self.cluster.compression,
             limits=self.workers.as_fields_of(Limits),
             link=self.link or LinkSpec("none"),
             build_seed=(seed_of_rank(seed, self._rank()),),
-            isolate_workers=self.isolate_workers,
+            # An env's exception should not cost a wait in SLURM's queue.
+            isolate_workers=self.workers.on_env_error == "restart" and self.cluster.launcher != "mp",
             has_log=self.link is not None and self.link.kind != "shm",
         )
 
@@ -116,7 +130,7 @@ class Plan:
             versions=Versions(supply=supply, rule=self.push_rule),
             policies=built,
             storing_device=storing_device,
-            min_nodes=self.min_nodes or len(self.entries),
+            min_nodes=self.cluster.min_nodes or len(self.entries),
             seed=seed,
             rank=self._rank,
         )
@@ -161,7 +175,7 @@ class Plan:
         distinct = dict(zip(identities, sent, strict=True))
         pickled = {identity: serialize("create_env_fn", creator) for identity, creator in distinct.items()}
         # A run that starts without some of its nodes needs the others to do their work.
-        starts_short = self.min_nodes is not None and self.min_nodes < len(self.entries)
+        starts_short = (self.cluster.min_nodes or math.inf) < len(self.entries)
         are_alike = self.workers.interchangeable or starts_short or len(set(pickled.values())) == 1
         return [pickled[identity] for identity in identities], (0,) if are_alike else _kinds(creators)
 

@@ -45,6 +45,10 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
 def blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """Zeros, or None for objects."""
     return np.empty(shape, OBJECT) if dtype == OBJECT else np.zeros(shape, dtype)
@@ -199,7 +203,7 @@ def conform(key: Key, value: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
     if array.dtype == dtype or _casts_cleanly(array, dtype):
         if array.shape == shape:
             return array
-        if array.squeeze().shape == tuple(size for size in shape if size != 1):
+        if array.squeeze().shape == squeezed(shape):
             return array.reshape(shape)
     raise ValueError(
         f"{format_key(key)} should have shape {list(shape)} and dtype {dtype}, "

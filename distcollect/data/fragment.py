@@ -14,8 +14,7 @@ from distcollect.data import compression
 from distcollect.data.arrays import Arrays, Key, Shape, format_key
 from distcollect.data.buffer import BufferLayout
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
-from distcollect.data.played import Played
-from distcollect.data.recording import Recording, episode_ends
+from distcollect.data.recording import Played, Recording, episode_ends
 from distcollect.data.schema import Schema
 from distcollect.process.devices import dump_result
 from distcollect.util.memory import aligned

@@ -12,14 +12,16 @@ again. There are two exceptions. Here is one row of three steps, whose episode e
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distcollect.data.arrays import Arrays, Key, own_copy
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
-from distcollect.data.played import Played
 from distcollect.data.schema import Schema
+
+#: Stands for the step, and in the episode log for the `traj_id`, of an episode that lies wholly in a gap.
+IN_A_GAP = -1
 
 
 @dataclass(kw_only=True)
@@ -84,3 +86,27 @@ def episode_ends(done: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the steps at which `done`, [rows, steps, 1], is true, in the order of the final observations."""
     steps, rows = np.nonzero(done[..., 0].T)
     return rows, steps
+
+
+class Episodes(NamedTuple):
+    """Some episodes, or what there is of them so far. Each array has an entry for each."""
+
+    rows: np.ndarray
+    #: The last of its steps that the recording holds, or `IN_A_GAP`.
+    steps: np.ndarray
+    #: Its length and then its returns, from its first step on and with its gaps: [episodes, 1 + size of a reward].
+    totals: np.ndarray
+
+
+class Played(NamedTuple):
+    """What happened while one recording was made, whose infos are those of `ended` and of `running`."""
+
+    #: In the order of their ends.
+    ended: Episodes
+    #: For each of those: whether the env terminated it, and whether `reset_at_each_iter` cut it.
+    terminated: np.ndarray
+    is_cut: np.ndarray
+    #: One for each row, of length 0 if the row is between two episodes.
+    running: Episodes
+    #: Whether all the envs were reset first, which ended the episodes that were running.
+    began_with_reset: bool

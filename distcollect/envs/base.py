@@ -23,8 +23,7 @@ from distcollect.data.specs import (
     UnboundedContinuousTensorSpec,
     to_size,
 )
-from distcollect.envs.array_env import ArrayEnv
-from distcollect.envs.calls import invoke
+from distcollect.envs.array_env import ArrayEnv, invoke
 from distcollect.envs.outcome import root_flags, root_reward
 from distcollect.envs.tensordict_adapter import TensorDictAdapter
 from distcollect.loop.errors import ENV_CODE, OUR_CODE, again_if_specs_change

@@ -26,8 +26,8 @@ from distcollect.process.hardware import share_cpus
 from distcollect.process.shutdown import wind_up
 from distcollect.process.warning_relay import SeenWarnings
 from distcollect.shipping.context import Context
+from distcollect.shipping.generators import seeding_shared_generators
 from distcollect.shipping.pickling import serialize
-from distcollect.shipping.shared_generators import seeding_shared_generators
 from distcollect.util import memory
 from distcollect.util.seeding import seed_globals, spawn_seeds
 
@@ -264,14 +264,9 @@ class _RemoteEnv:
         # With every step, since asking at the end of an episode would cost a round trip.
         return self._unshared(slice(None)), outcomes, undeclared, self._env.last_infos(list(range(tape.rows)), 0)
 
-    def hold_reset(self) -> None:
-        self._env.hold_reset()
-
-    def running_statistics(self) -> RunningStatistics:
-        return self._env.running_statistics()
-
-    def load_running_statistics(self, *, statistics: RunningStatistics) -> None:
-        self._env.load_running_statistics(statistics)
+    def __getattr__(self, name: str) -> Any:
+        """The env's own methods, such as `hold_reset`."""
+        return getattr(object.__getattribute__(self, "_env"), name)
 
     def call(self, *, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._env.call(name, *args, **kwargs)

@@ -28,8 +28,8 @@ import cloudpickle
 
 from distcollect.loop.errors import FAILURES, EnvProcessLost, blame_env, env_raised, raised_by_env
 from distcollect.process import forkserver, shutdown, stacks
+from distcollect.process.descendants import keep_from_forks
 from distcollect.process.devices import dump_result
-from distcollect.process.forks import keep_from_forks
 from distcollect.process.resources import reserve_descriptors, start_thread
 from distcollect.process.warning_relay import SeenWarnings, Warned, WarningRelay
 from distcollect.shipping.pickling import serialize

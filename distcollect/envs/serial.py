@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 from distcollect.data.group import Start
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.array_env import ArrayEnv, own_arguments
 from distcollect.envs.batch import Description, EnvBatch
-from distcollect.envs.calls import own_arguments
 from distcollect.envs.creator import as_array_env
 from distcollect.loop.env import Info
 from distcollect.loop.errors import SpecsChanged, add_place

@@ -31,12 +31,10 @@ from distcollect.data.keys import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED
 from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import bare_action_spec, leaf_specs, observation_specs, spec_groups
 from distcollect.data.specs import CompositeSpec, OneHotDiscreteTensorSpec, TensorSpec
-from distcollect.envs.array_env import ArrayEnv, refusal
-from distcollect.envs.calls import invoke
+from distcollect.envs.array_env import ArrayEnv, invoke, refusal
 from distcollect.envs.foreign_normalisers import VecNorms
-from distcollect.envs.group_outcomes import GroupOutcomes
 from distcollect.envs.infos import plain_infos
-from distcollect.envs.outcome import outcome_role, root_flags, root_reward
+from distcollect.envs.outcome import GroupOutcomes, outcome_role, root_flags, root_reward
 from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE, SpecsChanged
 from distcollect.loop.tape import Rows, Tape

@@ -104,8 +104,8 @@ class Launcher:
         """The jobs' states by id, as far as they can be learned now."""
         raise NotImplementedError
 
-    def stop(self, job: Job) -> str | None:
-        """End a job. Returns how it had ended by itself, if that is known."""
+    def stop(self, job: Job) -> None:
+        """End a job."""
         raise NotImplementedError
 
     def close(self) -> None:

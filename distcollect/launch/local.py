@@ -55,11 +55,10 @@ class LocalLauncher(Launcher):
         endings = {job.id: self._processes[job.id].wait() for job in jobs}
         return {id: Status(State.ENDED, ending) if ending else Status(State.RUNNING) for id, ending in endings.items()}
 
-    def stop(self, job: Job) -> str | None:
+    def stop(self, job: Job) -> None:
         process = self._processes.pop(job.id)
-        ending = process.wait(0.2) or process.wait(self.patience)
+        process.wait(0.2 + self.patience)
         process.kill()
-        return ending
 
     def close(self) -> None:
         forkserver.stop_all(list(self._processes.values()), grace=0.5 + self.patience)

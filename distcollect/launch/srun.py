@@ -96,13 +96,11 @@ class SrunLauncher(Launcher):
             return Status(State.RUNNING, host=host)
         return Status(State.ENDED, reason=describe_exit(code), host=host)
 
-    def stop(self, job: Job) -> str | None:
+    def stop(self, job: Job) -> None:
         step = self._steps.pop(job.id)
         del self._step_hosts[job.id]
-        code = step.poll()
         step.terminate()  # srun answers by killing its step
         self._stopped = [other for other in (*self._stopped, step) if other.poll() is None]
-        return None if code is None else describe_exit(code)
 
     def close(self) -> None:
         steps = [*self._steps.values(), *self._stopped]

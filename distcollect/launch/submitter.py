@@ -18,7 +18,7 @@ from typing import Any
 from distcollect.compat.others import submitit_batch_script, submitit_log
 from distcollect.launch import janitor, parameters, slurm
 from distcollect.launch.base import Job, TooManyJobs
-from distcollect.process.forks import keep_from_forks
+from distcollect.process.descendants import keep_from_forks
 from distcollect.process.surroundings import Surroundings
 from distcollect.util import private_folder
 from distcollect.util.errors import LaunchError

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distcollect.data.arrays import OBJECT, Arrays, Key, conform, format_key, numpy_dtype, own_copy, to_tensor
+from distcollect.data.arrays import OBJECT, Arrays, Key, conform, format_key, numpy_dtype, own_copy, squeezed, to_tensor
 from distcollect.data.keys import PRESENT
 from distcollect.data.schema import Role, Schema
 from distcollect.data.spec_trees import group_dims, leaf_specs
@@ -79,7 +79,7 @@ class _Leaf:
         given, wanted = action.shape[leading_dims:], action.shape[:leading_dims] + self.shape
         if self.n:
             return self._indices(action, given, idle_rows).reshape(wanted)
-        if given != self.shape and _squeezed(given) != _squeezed(self.shape):
+        if given != self.shape and squeezed(given) != squeezed(self.shape):
             raise self._refusal(action, given, f"have shape {list(self.shape)}")
         return conform(self.key, action.reshape(wanted), wanted, self.dtype).astype(self.dtype)
 
@@ -91,7 +91,7 @@ class _Leaf:
             if action.dtype.kind == "f" and math.isnan(action.item(action.argmax())):
                 self._refuse_nan(action, idle_rows)
             return np.asarray(action.argmax(-1))
-        if action.dtype.kind not in "biuf" or _squeezed(given) != _squeezed(self.shape):
+        if action.dtype.kind not in "biuf" or squeezed(given) != squeezed(self.shape):
             raise self._refusal(action, given, f"be an integer index or have a last dimension of {self.n}")
         if action.dtype.kind == "f":  # torch's Bernoulli draws its bits as floats
             indices = np.where((action == action.round()) & (abs(action) <= self.n), action, -1).astype(np.int64)
@@ -116,10 +116,6 @@ class _Leaf:
 
     def _refusal(self, action: np.ndarray, given: tuple[int, ...], rule: str) -> ValueError:
         return ValueError(f"{format_key(self.key)} must {rule}, but has shape {list(given)} and dtype {action.dtype}")
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def refuse_nan_actions(schema: Schema, recorded: Arrays) -> None:

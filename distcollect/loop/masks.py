@@ -15,15 +15,13 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from distcollect.data.arrays import Arrays, Key, Shape, format_key, leaves, to_rows, to_tensor
+from distcollect.data.arrays import Arrays, Key, Shape, format_key, leaves, squeezed, to_rows, to_tensor
 from distcollect.data.foreign_specs import our_spec
 from distcollect.data.keys import ACTION_MASK, DONE, PRESENT
 from distcollect.data.spec_trees import leaf_specs
 from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec
+from distcollect.data.widening import Form
 from distcollect.loop.actions import ActionDecoder
-
-#: The shape of one env's value, and its dtype.
-_Form = tuple[Shape, np.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +100,7 @@ def is_action_mask(key: Key) -> bool:
 
 
 def find_masks(
-    action_specs: Mapping[Key, TensorSpec], env_dims: int, entries: Mapping[Key, _Form]
+    action_specs: Mapping[Key, TensorSpec], env_dims: int, entries: Mapping[Key, Form]
 ) -> tuple[list[ActionMask], list[Key]]:
     """The masks among an env's `entries` that fit an action, and the keys of those that fit none.
 
@@ -123,7 +121,7 @@ def find_masks(
     return list(found.values()), misfits
 
 
-def warn_of_misfit(key: Key, form: _Form) -> None:
+def warn_of_misfit(key: Key, form: Form) -> None:
     advice = ": make it one numpy array, with the masks of a MultiDiscrete end to end" if form[1].hasobject else ""
     warnings.warn(
         f"{format_key(key)} has shape {list(form[0])} and dtype {form[1]}, which does not fit exactly one discrete "
@@ -136,7 +134,7 @@ def _common_start(one: Key, other: Key) -> int:
     return sum(one[:length] == other[:length] for length in range(1, len(one)))
 
 
-def _fit(key: Key, action_key: Key, spec: TensorSpec, env_dims: int, entries: Mapping[Key, _Form]) -> ActionMask | None:
+def _fit(key: Key, action_key: Key, spec: TensorSpec, env_dims: int, entries: Mapping[Key, Form]) -> ActionMask | None:
     shape, dtype = entries[key]
     layout = _layout(spec, env_dims, shape) if dtype.kind in "biuf" else None
     if layout is None:
@@ -164,7 +162,7 @@ def _layout(spec: TensorSpec, env_dims: int, mask_shape: Shape) -> tuple[Shape, 
         agents, counts = shape[:-1], nvec.reshape(-1, shape[-1])[0].tolist()
     else:
         return None
-    end_to_end = _squeezed(mask_shape) == _squeezed((*agents, sum(counts)))
+    end_to_end = squeezed(mask_shape) == squeezed((*agents, sum(counts)))
     in_rows = len(set(counts)) == 1 and mask_shape == (*agents, len(counts), counts[0])
     if end_to_end or in_rows:
         return agents, [
@@ -176,12 +174,8 @@ def _layout(spec: TensorSpec, env_dims: int, mask_shape: Shape) -> tuple[Shape, 
     return None
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 def _leads(shape: Shape, whole: Shape) -> bool:
-    return _squeezed(whole)[: len(_squeezed(shape))] == _squeezed(shape)
+    return squeezed(whole)[: len(squeezed(shape))] == squeezed(shape)
 
 
 def set_random_actions(

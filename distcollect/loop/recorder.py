@@ -13,8 +13,7 @@ from distcollect.data.keys import FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_C
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.errors import clear_blame
-from distcollect.loop.legal_actions import LegalActions
-from distcollect.loop.random_actions import RandomActions, RandomPolicy
+from distcollect.loop.random_actions import LegalActions, RandomActions, RandomPolicy
 from distcollect.loop.tape import Tape
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
 from distcollect.policy.local_actor import LocalActor

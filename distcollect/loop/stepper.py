@@ -56,7 +56,7 @@ class Stepper:
             yield
 
     def _fill_tape(self, *, random: bool, is_first_tape: bool) -> None:
-        """`is_first_tape` is for `node/calls.py`, which reads it from the stack."""
+        """`is_first_tape` is for `node/call_watch.py`, which reads it from the stack."""
         ending, episodes, recorder = self.ending, self.ending.episodes, self.recorder
         ending.rewind()
         tape, episode_start, step = episodes.tape, episodes.start, ending.step

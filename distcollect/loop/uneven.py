@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distcollect.data.keys import NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED
-from distcollect.data.played import IN_A_GAP, Episodes, Played
-from distcollect.data.recording import Recording, episode_ends
+from distcollect.data.recording import IN_A_GAP, Episodes, Played, Recording, episode_ends
 from distcollect.loop.ending import Ending, truncate_last_step
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.options import RolloutOptions

@@ -25,12 +25,11 @@ from distcollect.node.bundler import Bundler
 from distcollect.node.call_watch import CallWatch
 from distcollect.process import descendants, forkserver, shutdown
 from distcollect.process.devices import use_device
-from distcollect.process.hardware import PYTHON_VERSION, require_device, share_cpus
-from distcollect.process.job_memory import share_memory
+from distcollect.process.hardware import PYTHON_VERSION, require_device, share_cpus, share_memory
 from distcollect.process.resources import reserve_descriptors, start_thread
 from distcollect.process.warning_relay import WarningRelay
-from distcollect.supervise.diagnosis import unreachable_marker
-from distcollect.supervise.fleet import Fleet, name_worker
+from distcollect.supervise.fleet import Fleet
+from distcollect.supervise.report import unreachable_marker
 from distcollect.supervise.supervisor import TIME_LIMIT_WARNING
 from distcollect.supervise.vocabulary import LaunchId
 from distcollect.transport.channel import Channel
@@ -248,7 +247,7 @@ class _Node:
         fleet = Fleet(
             launcher=self._launcher,
             emit=self._bundler.emit,
-            name_of=name_worker,
+            of_workers=True,
             max_restarts=None,
             startup_timeout=spec.limits.startup_timeout,
         )

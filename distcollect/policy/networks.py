@@ -1,12 +1,20 @@
-"""A policy's networks: the modules, and the parameters outside any module, that it reaches."""
+"""A policy's networks: the modules and loose parameters that it reaches, and the forward hooks that run with them."""
 
 from __future__ import annotations
 
+import collections
+import inspect
 import itertools
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
+
+from distcollect.compat.modules import forward_hooks
+from distcollect.policy.bytecode import returns_something
 
 Network = nn.Module | nn.Parameter
 #: By the name that the names of their tensors start with. It is empty for the policy itself, and for its only network.
@@ -77,3 +85,28 @@ def modules_of(networks: Networks) -> dict[str, nn.Module]:
         for prefix, network in only_modules(networks).items()
         for name, module in network.named_modules(prefix=prefix)
     }
+
+
+def hooks_of(networks: Networks) -> Iterator[tuple[str, Any]]:
+    """Each hook, after the words that name it."""
+    for name, module in modules_of(networks).items():
+        for hook in forward_hooks(module):
+            own_name = getattr(hook, "__qualname__", type(hook).__qualname__)
+            yield f"the forward hook {own_name} of {repr(name) if name else 'the policy'}", hook
+
+
+def hook_that_raised(error: BaseException, networks: Networks) -> str | None:
+    running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return next((name for name, hook in hooks_of(networks) if _code_of(hook) in running), None)
+
+
+def acting_hooks(networks: Networks) -> collections.Counter[str]:
+    """The hooks that may return another input or output for their module, by the words that name them."""
+    codes = ((name, _code_of(hook)) for name, hook in hooks_of(networks))
+    return collections.Counter(name for name, code in codes if code is None or returns_something(code))
+
+
+def _code_of(hook: Any) -> CodeType | None:
+    function = getattr(hook, "func", hook)  # that of a partial
+    function = function if inspect.isroutine(function) else type(function).__call__
+    return getattr(inspect.unwrap(function), "__code__", None)

@@ -1,4 +1,4 @@
-"""Finds and ends all that a process has started, even in another session, as a daemon or with an empty environment.
+"""What a process has started: keeps its connections from them, and ends them, even as daemons or in other sessions.
 
 The process takes a mark that all its descendants inherit, and nothing else does: a number of its own as its soft limit
 on file locks, which Linux has not enforced since 2.4. An environment variable would be lost to `env={}`, and passed on
@@ -11,8 +11,11 @@ import contextlib
 import os
 import resource
 import signal
+import weakref
 from pathlib import Path
+from typing import Any
 
+_private: weakref.WeakSet[Any] = weakref.WeakSet()
 _RLIMIT_LOCKS = 10  # the resource module has no name for it
 _PID_BITS = 22
 
@@ -51,3 +54,17 @@ def _has_mark(pid: int, mark: int) -> bool:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark
     except OSError:  # it has ended, or is another user's
         return False
+
+
+def keep_from_forks(file: Any) -> None:
+    _private.add(file)
+
+
+def _release_in_child() -> None:
+    with open(os.devnull) as nothing:
+        for file in list(_private):
+            with contextlib.suppress(OSError, ValueError):  # closed already
+                os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_release_in_child)

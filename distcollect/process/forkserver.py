@@ -26,9 +26,8 @@ from typing import Any, NoReturn
 
 from distcollect.process import descendants
 from distcollect.process.output import forgive_failed_output
-from distcollect.process.search_path import SearchPath
 from distcollect.process.shutdown import forget_exit_handlers
-from distcollect.process.surroundings import Surroundings
+from distcollect.process.surroundings import SearchPath, Surroundings
 from distcollect.util import private_folder
 from distcollect.util.seeding import seed_globals, take_over_generators
 

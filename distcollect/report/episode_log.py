@@ -15,7 +15,7 @@ import numpy as np
 from distcollect.data.arrays import Arrays, Key, Shape
 from distcollect.data.fragment import Fragment, in_stretches
 from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, TRAJ_IDS
-from distcollect.data.played import IN_A_GAP, Episodes, Played
+from distcollect.data.recording import IN_A_GAP, Episodes, Played
 from distcollect.data.schema import Role, Schema
 
 _LOGGED = 10_000

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from distcollect.process import devices
-from distcollect.process.search_path import SearchPath
+from distcollect.process.surroundings import SearchPath
 from distcollect.shipping import sent_settings
 from distcollect.shipping.module_settings import changed_settings
 from distcollect.shipping.registrations import Registration, export_registrations, import_registrations

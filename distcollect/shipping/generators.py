@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -17,6 +19,7 @@ from distcollect.compat.others import give_space_a_generator
 from distcollect.shipping.pickling import GLOBAL_GENERATORS, Pickler
 from distcollect.util.seeding import spawn_seeds
 
+Factory = Callable[[], Any]
 #: A numpy `Generator` keeps all its state in a `BitGenerator`.
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 #: Keeps these seeds apart from those that `seed_globals` makes of the same number.
@@ -135,3 +138,28 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.state = state
     else:
         generator.set_state(state)
+
+
+def seeding_shared_generators(factories: Sequence[Factory], *, copies: int = 1) -> list[Factory]:
+    """These factories, each bound for `copies` processes. One seeds the generators that another process gets too."""
+    carried = {
+        key: list(GeneratorWalk(each).generators) for key, each in {id(each): each for each in factories}.items()
+    }
+    holders = collections.Counter(generator for each in factories for generator in carried[id(each)] * copies)
+    shared = [[place for place, each in enumerate(carried[id(factory)]) if holders[each] > 1] for factory in factories]
+    return [_Seeding(factory, places) if places else factory for factory, places in zip(factories, shared, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Seeding:
+    """Seeds some of a factory's generators from the process's own seed, and then calls it."""
+
+    factory: Factory
+    #: Where those lie among all that it carries.
+    places: list[int]
+
+    def __call__(self) -> Any:
+        carried = list(GeneratorWalk(self.factory).generators.values())
+        seeded = OwnGenerators([carried[place] for place in self.places], seed=random.getrandbits(64))
+        seeded.__enter__()  # for good: these are this process's own copies
+        return self.factory()

@@ -1,4 +1,4 @@
-"""Pickles user code (factories, policies and functions) for another process."""
+"""Pickles user code (factories, policies and functions) for another process, and loads it from checkpoints."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import importlib
 import io
 import marshal
+import pickle
 import random
 import sys
 from collections.abc import Mapping
@@ -22,6 +23,15 @@ from distcollect.compat.tensordicts import reduce_tensordict_module
 from distcollect.process.devices import is_gpu_tensor, is_on_gpu, to_nearest_gpu
 from distcollect.shipping.module_pickling import reduce_network
 
+#: By name, the present module of each private function that `serialize` has put into a pickle.
+_MODULES = {
+    "_define_in_main": "distcollect.shipping.pickling",
+    "_global_generator": "distcollect.shipping.pickling",
+    "_compile": "distcollect.shipping.module_pickling",
+    "_load_script": "distcollect.shipping.module_pickling",
+    "empty_parametrized_module": "distcollect.compat.modules",
+    "_ForeignSpec": "distcollect.data.foreign_specs",
+}
 #: A function such as `random.random` is a method of one of these, and cloudpickle would send a copy along with it.
 GLOBAL_GENERATORS = (random.randint.__self__, np.random.randint.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _GLOBAL_GENERATOR_NUMBERS = {id(generator): number for number, generator in enumerate(GLOBAL_GENERATORS)}
@@ -134,3 +144,15 @@ def serialize(
             f"{name} cannot be sent to another process ({error}): make what cannot be pickled where it is used"
         ) from error
     return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("distcollect."):
+            is_public = name in sys.modules["distcollect"].__all__
+            module = "distcollect" if is_public else _MODULES.get(name, module)
+        return super().find_class(module, name)
+
+
+def load_stored(pickled: bytes) -> Any:
+    return _Unpickler(io.BytesIO(pickled)).load()

@@ -24,9 +24,9 @@ from distcollect.supervise import report
 from distcollect.supervise import vocabulary as v
 from distcollect.supervise.call_limits import CallLimits
 from distcollect.supervise.closing import Departures, close_envs
-from distcollect.supervise.diagnosis import diagnose
 from distcollect.supervise.peer import Peer
 from distcollect.supervise.pool import WorkerPool
+from distcollect.supervise.report import diagnose
 from distcollect.supervise.supervisor import Supervisor
 from distcollect.transport.control import Control
 from distcollect.transport.listener import Claim, Credentials, Listener
@@ -64,7 +64,7 @@ class Fleet(WorkerPool):
     Args:
         launcher: Starts and ends the jobs. The fleet closes it.
         emit: Gets every event, from the fleet's own threads. It may send, `dismiss`, `confirm` and `blame`.
-        name_of: What to call a member, given its number and its spec.
+        of_workers: Whether the members are single workers, and are called so, rather than nodes.
         max_restarts: See `Supervisor`.
         startup_timeout: See `Supervisor`.
         handover: See `Supervisor`.
@@ -81,7 +81,7 @@ class Fleet(WorkerPool):
         *,
         launcher: Launcher,
         emit: Callable[[Event], None],
-        name_of: Callable[[int, NodeSpec], str],
+        of_workers: bool,
         max_restarts: int | None,
         startup_timeout: float,
         handover: bool = False,
@@ -92,7 +92,7 @@ class Fleet(WorkerPool):
         address: str | None = None,
         before_hanging_up: Callable[[], None] = lambda: None,
     ) -> None:
-        self._launcher, self._emit, self._name_of, self._run_dir = launcher, emit, name_of, run_dir
+        self._launcher, self._emit, self._of_workers, self._run_dir = launcher, emit, of_workers, run_dir
         self._before_hanging_up, self._min_members = before_hanging_up, min_members
         self._watcher = JobWatcher(poll=launcher.poll, interval=launcher.poll_interval)
         self._time_limits_due = 0.0
@@ -146,12 +146,11 @@ class Fleet(WorkerPool):
         Those that do not fit within a limit on jobs, beyond `min_members`, are launched later.
         """
         first, total = len(self._specs), len(self._specs) + len(specs)
-        are_workers = self._name_of is name_worker
         reserve_descriptors(
             needed=_DESCRIPTORS_PER_NODE * (total - len(self._peers)),
             wanted=3 * _DESCRIPTORS_PER_NODE * total + 256,  # with successors, and some for the user's own files
-            purpose=f"{total} {'workers' if are_workers else 'nodes'}",
-            otherwise="use fewer workers there" if are_workers else "use fewer nodes with more workers each",
+            purpose=f"{total} {'workers' if self._of_workers else 'nodes'}",
+            otherwise="use fewer workers there" if self._of_workers else "use fewer nodes with more workers each",
         )
         neighbours = self._launcher.neighbours(total)
         with self._launcher_lock:
@@ -165,7 +164,7 @@ class Fleet(WorkerPool):
                 self._specs += [replace(spec, neighbours=neighbours) for spec in specs]
                 ids = [
                     self._supervisor.add(
-                        name=self._name_of(number, spec),
+                        name=f"worker {spec.workers[0].id}" if self._of_workers else f"node {number}",
                         workers=tuple(worker.id for worker in spec.workers),
                         now=time.monotonic(),
                     )
@@ -441,11 +440,3 @@ class Fleet(WorkerPool):
             self._handle(v.OwnJobSeen(seconds_left=slurm.own_seconds_left()))
         for job, status in statuses.items():
             self._handle(v.JobSeen(id=jobs[job][0], status=status))
-
-
-def name_node(number: int, spec: NodeSpec) -> str:
-    return f"node {number}"
-
-
-def name_worker(number: int, spec: NodeSpec) -> str:
-    return f"worker {spec.workers[0].id}"

@@ -11,7 +11,7 @@ from distcollect.transport.control import Control, check_size
 from distcollect.transport.links.base import LinkSettings
 from distcollect.transport.links.table import open_link
 from distcollect.transport.messages import Bundle, Fragment, Parcel, WeightsPart
-from distcollect.util.countdown import Countdown
+from distcollect.util.waiting import Countdown
 
 #: The limit for one fragment, packed or unpacked.
 MAX_DATA = 32 << 30

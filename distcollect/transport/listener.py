@@ -28,7 +28,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from distcollect.process.forks import keep_from_forks
+from distcollect.process.descendants import keep_from_forks
 from distcollect.process.resources import start_thread
 from distcollect.transport import messages
 from distcollect.transport.seal import Keys

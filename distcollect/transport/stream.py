@@ -7,7 +7,7 @@ import select
 import socket
 import struct
 
-from distcollect.process.forks import keep_from_forks
+from distcollect.process.descendants import keep_from_forks
 from distcollect.transport.seal import RECORD_BYTES, TAG_BYTES, Keys
 from distcollect.util.memory import Recycler
 

@@ -17,10 +17,10 @@ from distcollect.data.schema import Schema
 from distcollect.envs.creator import as_array_env
 from distcollect.loop.errors import FAILURES, EnvProcessLost, env_raised, raised_by_env
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
-from distcollect.policy.hooks import hook_that_raised
+from distcollect.policy.networks import hook_that_raised
 from distcollect.process.devices import dump_result
 from distcollect.process.hardware import require_device
-from distcollect.shipping.stored_pickles import load_stored
+from distcollect.shipping.pickling import load_stored
 from distcollect.transport.messages import Call, Collect, Command, Event, Joined, NodeSpec, Reply, Weights
 from distcollect.transport.weights import open_shared
 from distcollect.util.errors import headline

@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 import distcollect as dc
 from distcollect.node import program as node
-from distcollect.process import forkserver, job_memory
+from distcollect.process import forkserver
+from distcollect.process import hardware as job_memory
 from tests.fakes import Anything, Count
 from tests.helpers import collect, episode_collector, values
 

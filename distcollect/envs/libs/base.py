@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from distcollect.envs.calls import invoke
+from distcollect.envs.array_env import invoke
 from distcollect.envs.native import NativeEnv
 
 

@@ -27,8 +27,7 @@ from distcollect.process.resources import start_thread
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
 from distcollect.transport.links.data_seal import DataSeal, sealed_size
-from distcollect.transport.links.set_up import set_up
-from distcollect.transport.links.store import ControlStore
+from distcollect.transport.links.set_up import ControlStore, set_up
 from distcollect.transport.stream import Stream
 from distcollect.util.errors import LaunchError
 

@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from distcollect.process.forks import keep_from_forks
+from distcollect.process.descendants import keep_from_forks
 from distcollect.process.resources import start_thread
 from distcollect.transport.seal import BrokenSeal
 from distcollect.transport.stream import Stream, receive_some

@@ -1,4 +1,4 @@
-"""Waits for a link's set-up, which its library cannot interrupt."""
+"""A link's set-up: the wait for it, which its library cannot interrupt, and the store by which its ends meet."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import concurrent.futures
 import threading
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import LinkSettings
-from distcollect.transport.messages import Heartbeat
-from distcollect.util.countdown import Countdown
+from distcollect.transport.links.streams import hear_rendezvous
+from distcollect.transport.messages import Heartbeat, Rendezvous
+from distcollect.util.waiting import Countdown
 
 Result = TypeVar("Result")
 _TICK = 0.1  # seconds
@@ -62,3 +65,36 @@ def set_up(
 def _ends(thread: threading.Thread, seconds: float) -> bool:
     thread.join(seconds)
     return not thread.is_alive()
+
+
+class ControlStore(dist.Store):
+    """Passes torch's rendezvous keys over the control connection, in place of an open TCPStore."""
+
+    def __init__(self, control: Control) -> None:
+        super().__init__()
+        self._control: Control | None = control
+        self._entries: dict[str, bytes] = {}
+
+    def disconnect(self) -> None:
+        """Leave the control connection to the protocol, whatever torch's own threads still ask of the store."""
+        self._control = None
+
+    def set(self, key: str, value: Any) -> None:
+        self._entries[key] = value.encode() if isinstance(value, str) else bytes(value)
+        if (control := self._control) is not None:
+            control.send(Rendezvous(key=key, value=self._entries[key]))
+
+    def get(self, key: str) -> bytes:
+        while key not in self._entries:
+            if (control := self._control) is None:
+                raise RuntimeError(f"torch asked for {key!r} after the link was set up")
+            entry = hear_rendezvous(control)
+            self._entries[entry.key] = entry.value
+        return self._entries[key]
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._entries for key in keys)

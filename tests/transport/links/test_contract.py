@@ -194,7 +194,7 @@ def test_a_pause_of_the_supervisor_does_not_count_towards_a_stall(make_pair, mon
     channel = pair.open(timeout=30)
     start_a_take_that_waits(pair, channel)
     clock = [time.monotonic()]
-    monkeypatch.setattr("distcollect.util.countdown.time", type("Time", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr("distcollect.util.waiting.time", type("Time", (), {"monotonic": lambda: clock[0]}))
 
     def stalled_after(seconds):
         clock[0] += seconds

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from distcollect.data.group import Start
-from distcollect.envs.array_env import refusal
-from distcollect.envs.calls import invoke, own_arguments
+from distcollect.envs.array_env import invoke, own_arguments, refusal
 from distcollect.envs.infos import plain_info, plain_infos
 from distcollect.envs.libs.envpool import check_pool, is_pool, with_new_seeds
-from distcollect.envs.libs.gym import empty_actions, spaces
+from distcollect.envs.libs.gym import spaces
+from distcollect.envs.libs.gym import spaces as empty_actions
 from distcollect.envs.libs.gym.info import InfoRecorder, row_info
 from distcollect.envs.libs.gym.layers import has_remote_envs, holder_of, inner_envs, remote_envs_have
 from distcollect.envs.libs.gym.seed_methods import call_seed_methods, call_seed_methods_inside

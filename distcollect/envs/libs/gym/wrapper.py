@@ -15,7 +15,7 @@ from distcollect.data.keys import NEXT_REWARD, REWARD
 from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import batched
 from distcollect.data.specs import BoundedTensorSpec, Device
-from distcollect.envs.calls import invoke
+from distcollect.envs.array_env import invoke
 from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.gym import backend as gym_backend
 from distcollect.envs.libs.gym import spaces

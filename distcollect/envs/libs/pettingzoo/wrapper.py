@@ -12,7 +12,7 @@ from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.schema import Field
 from distcollect.data.specs import CompositeSpec, UnboundedContinuousTensorSpec
-from distcollect.envs.calls import invoke
+from distcollect.envs.array_env import invoke
 from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.base import LibraryEnv
 from distcollect.envs.libs.gym import spaces
