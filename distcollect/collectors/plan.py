@@ -31,9 +31,8 @@ from distcollect.policy.holdings import Holdings
 from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.shipping.context import Context
-from distcollect.shipping.equal_pickles import first_equals
 from distcollect.shipping.generators import seeding_shared_generators
-from distcollect.shipping.pickling import serialize
+from distcollect.shipping.pickling import first_equals, serialize
 from distcollect.supervise.pool import WorkerPool
 from distcollect.transport.messages import Event, Limits, LinkSpec, NodeSpec, WorkerSpec
 from distcollect.util import checks

@@ -1,8 +1,11 @@
-"""The base class of our own envs, which have both faces."""
+"""The base classes of our own envs, which have both faces."""
 
 from __future__ import annotations
 
+import importlib
 from functools import cached_property
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -10,7 +13,7 @@ from tensordict import TensorDictBase
 from distcollect.data.arrays import Arrays, flatten, from_rows
 from distcollect.data.keys import NEXT_REWARD, RESET
 from distcollect.data.schema import Role
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.array_env import ArrayEnv, invoke
 from distcollect.envs.base import EnvBase
 from distcollect.envs.outcome import root_flags
 from distcollect.envs.tensordict_adapter import TensorDictAdapter
@@ -65,3 +68,23 @@ class NativeEnv(EnvBase, ArrayEnv):
 
     def _observation(self) -> Arrays:
         return {key: self._tape.read(key, slice(None), 1) for key in self._tape.obs}
+
+
+class LibraryEnv(NativeEnv):
+    """A `NativeEnv` around one object of another library, which `call` reaches too."""
+
+    #: The library's own env.
+    env: Any
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return [invoke(self if hasattr(self, name) else self.env, name, args, kwargs)]
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is not installed: run `pip install '.[{extra}]'` in distcollect's folder", name=error.name
+        ) from error

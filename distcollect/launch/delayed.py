@@ -30,7 +30,7 @@ from distcollect.launch.parameters import (
     main_parameters,
     node_parameters,
 )
-from distcollect.launch.submitter import Submitter
+from distcollect.launch.submitit import Submitter
 from distcollect.launch.watcher import JobWatcher
 from distcollect.process.forkserver import python_command
 from distcollect.process.surroundings import Surroundings

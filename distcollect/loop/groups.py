@@ -21,7 +21,7 @@ from distcollect.loop.env import SteppedEnv
 from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.tape import Tape
-from distcollect.process import hardware as job_memory
+from distcollect.process.hardware import job_bytes, sharers
 
 #: Below this many bytes the job's limits are not looked up, which would take as long as a short group does.
 _SURELY_FITS = 16 << 20
@@ -179,8 +179,8 @@ class GroupMemory:
 
     @functools.cached_property
     def _job_bytes(self) -> int:
-        return job_memory.job_bytes()
+        return job_bytes()
 
     @functools.cached_property
     def _sharers(self) -> int:
-        return job_memory.sharers() if self._max_frames_per_traj is None else 1
+        return sharers() if self._max_frames_per_traj is None else 1

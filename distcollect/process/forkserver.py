@@ -25,9 +25,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from distcollect.process import descendants
-from distcollect.process.output import forgive_failed_output
 from distcollect.process.shutdown import forget_exit_handlers
 from distcollect.process.surroundings import SearchPath, Surroundings
+from distcollect.process.warning_relay import forgive_failed_output
 from distcollect.util import private_folder
 from distcollect.util.seeding import seed_globals, take_over_generators
 

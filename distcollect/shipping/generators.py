@@ -9,14 +9,14 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
 from distcollect.compat.others import give_space_a_generator
-from distcollect.shipping.pickling import GLOBAL_GENERATORS, Pickler
+from distcollect.shipping.pickling import GLOBAL_GENERATORS, Walk
 from distcollect.util.seeding import spawn_seeds
 
 Factory = Callable[[], Any]
@@ -49,13 +49,12 @@ class OwnGenerators:
     __enter__ = __exit__ = _swap
 
 
-class GeneratorWalk(Pickler):
+class GeneratorWalk(Walk):
     """Finds the generators that would be pickled with an object, in an order that is the same in every process."""
 
     def __init__(self, thing: Any) -> None:
-        super().__init__(SimpleNamespace(write=lambda data: None))
         self.generators: dict[int, Generator] = {}
-        self.dump(thing)
+        super().__init__(thing)
 
     def persistent_id(self, obj: Any) -> str | None:
         if isinstance(obj, np.random.Generator):
@@ -64,11 +63,7 @@ class GeneratorWalk(Pickler):
             if not isinstance(obj, random.SystemRandom) and not any(obj is each for each in GLOBAL_GENERATORS):
                 self.generators.setdefault(id(obj), obj)
             return "skipped"
-        is_numbers = isinstance(obj, np.ndarray) and not obj.dtype.hasobject
-        return "skipped" if is_numbers or isinstance(obj, torch.Tensor | torch.jit.ScriptModule) else None
-
-    def reducer_override(self, obj: Any) -> Any:
-        return self.reduce_or_skip(obj)
+        return super().persistent_id(obj)
 
 
 class _PolicyWalk(GeneratorWalk):

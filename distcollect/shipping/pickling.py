@@ -1,16 +1,17 @@
-"""Pickles user code (factories, policies and functions) for another process, and loads it from checkpoints."""
+"""Pickles user code (factories, policies and functions) for another process, compares it, and loads it again."""
 
 from __future__ import annotations
 
 import collections
+import hashlib
 import importlib
 import io
 import marshal
 import pickle
 import random
 import sys
-from collections.abc import Mapping
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -65,10 +66,22 @@ class Pickler(cloudpickle.Pickler):
     def reduce_wrapper(self, obj: Any) -> tuple[Any, ...] | None:
         return reduce_tensordict_module(obj)
 
-    def reduce_or_skip(self, obj: Any) -> Any:
-        """For subclasses that only walk an object: here, what cannot be pickled counts as an empty tuple."""
+
+class Walk(Pickler):
+    """Visits all that would be pickled with `thing`, in an order that is the same in every process, but no numbers."""
+
+    def __init__(self, thing: Any) -> None:
+        super().__init__(SimpleNamespace(write=lambda data: None))
+        self.dump(thing)
+
+    def persistent_id(self, obj: Any) -> str | None:
+        is_numbers = isinstance(obj, np.ndarray) and not obj.dtype.hasobject
+        return "skipped" if is_numbers or isinstance(obj, torch.Tensor | torch.jit.ScriptModule) else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        """What cannot be pickled counts as an empty tuple."""
         try:
-            reduced = Pickler.reducer_override(self, obj)
+            reduced = super().reducer_override(obj)
             if reduced is NotImplemented and not isinstance(obj, type | FunctionType):
                 reducer = self.dispatch_table.get(type(obj))  # one of these refuses a file that is open for writing
                 reduced = obj.__reduce_ex__(self.proto) if reducer is None else reducer(obj)
@@ -156,3 +169,34 @@ class _Unpickler(pickle.Unpickler):
 
 def load_stored(pickled: bytes) -> Any:
     return _Unpickler(io.BytesIO(pickled)).load()
+
+
+def first_equals(things: Sequence[Any]) -> list[int]:
+    """For each of `things`, the index of the first one that equals it."""
+    first: dict[bytes, int] = {}
+    return [first.setdefault(_digest(thing), index) for index, thing in enumerate(things)]
+
+
+def _digest(thing: Any) -> bytes:
+    digest = hashlib.sha256()
+    _ByValue(SimpleNamespace(write=digest.update)).dump(thing)
+    return digest.digest()
+
+
+class _ByValue(Pickler):
+    """Its pickles cannot be loaded."""
+
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) is str:  # a pickle shows whether two equal strings are one object
+            return obj.encode(errors="surrogatepass")
+        if type(obj) is CodeType:  # and where code was written. Later versions of marshal show shared objects too.
+            return "code", marshal.dumps(obj.replace(co_firstlineno=1, co_linetable=b""), 2)
+        if _has_plain_memory(obj):  # and the address of a tensor's memory
+            data = torch.empty(obj.shape, dtype=obj.dtype, device="cpu").copy_(obj.detach()).flatten().view(torch.uint8)
+            return type(obj), obj.dtype, tuple(obj.shape), vars(obj), hashlib.sha256(data.numpy().data).digest()
+        return None
+
+
+def _has_plain_memory(obj: Any) -> bool:
+    is_tensor = type(obj) in (torch.Tensor, torch.nn.Parameter)
+    return is_tensor and obj.layout is torch.strided and not (obj.is_meta or obj.is_nested or obj.is_quantized)

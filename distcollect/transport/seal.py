@@ -1,15 +1,19 @@
-"""Encrypts and authenticates what one end of a connection sends, with AES-GCM."""
+"""Encrypts and authenticates with AES-GCM what one end of a stream sends, and arrays that no stream covers."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from distcollect.util.memory import Recycler
 
 #: Sealing makes a record this many bytes longer.
 TAG_BYTES = 16
@@ -59,3 +63,34 @@ class Keys:
             for way in ("down", "up")
         )
         return (down, up) if self.is_supervisor else (up, down)
+
+
+def sealed_size(size: int) -> int:
+    return size + -(-size // RECORD_BYTES) * TAG_BYTES
+
+
+def _records(size: int) -> Iterator[tuple[slice, slice]]:
+    """Where each record lies in the plain data, and in the sealed."""
+    for number, start in enumerate(range(0, size, RECORD_BYTES)):
+        stop = min(start + RECORD_BYTES, size)
+        yield slice(start, stop), slice(start + number * TAG_BYTES, stop + (number + 1) * TAG_BYTES)
+
+
+class DataSeal:
+    """Arrays open only in the order in which the other end sealed them."""
+
+    def __init__(self, keys: Keys, memory: Recycler) -> None:
+        self._outgoing, self._incoming = keys.seals("data")
+        self._memory = memory
+
+    def apply(self, data: np.ndarray) -> np.ndarray:
+        sealed = self._memory.take(sealed_size(len(data)))
+        for in_plain, in_sealed in _records(len(data)):
+            self._outgoing.apply(data[in_plain], into=sealed[in_sealed])
+        return sealed
+
+    def open(self, sealed: np.ndarray, size: int) -> np.ndarray:
+        data = self._memory.take(size)
+        for in_plain, in_sealed in _records(size):
+            self._incoming.open(sealed[in_sealed], into=data[in_plain])
+        return data

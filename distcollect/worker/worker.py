@@ -120,7 +120,7 @@ class Worker:
         return fragment
 
     def _learned_statistics(self) -> bytes | None:
-        """What the env's wrappers have learnt since the factory made them. None if there are none, or they are frozen."""
+        """What the env's wrappers have learnt since the factory made them. None if they are absent or frozen."""
         if not self._statistics_as_built or are_equal(
             present := self._env.running_statistics(), self._statistics_as_built
         ):

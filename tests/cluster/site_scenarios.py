@@ -14,8 +14,7 @@ from distcollect.cli import site
 from distcollect.launch import slurm, squeue
 from distcollect.launch.base import State, make_run_dir
 from distcollect.launch.parameters import main_parameters, node_parameters
-from distcollect.launch.submitit import SubmititLauncher
-from distcollect.launch.submitter import Submitter
+from distcollect.launch.submitit import SubmititLauncher, Submitter
 from distcollect.launch.watcher import JobWatcher
 from tests.cluster.lab import NODES
 from tests.cluster.scenarios import run

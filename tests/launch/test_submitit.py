@@ -7,7 +7,7 @@ import time
 import pytest
 
 from distcollect import LaunchError
-from distcollect.launch import submitter
+from distcollect.launch import submitit as submitter
 from distcollect.launch.base import State
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.submitit import SubmititLauncher

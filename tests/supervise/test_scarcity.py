@@ -12,8 +12,7 @@ from gymnasium import spaces
 
 import distcollect as dc
 from distcollect.node import program as node
-from distcollect.process import forkserver
-from distcollect.process import hardware as job_memory
+from distcollect.process import forkserver, hardware
 from tests.fakes import Anything, Count
 from tests.helpers import collect, episode_collector, values
 
@@ -101,11 +100,11 @@ def test_the_jobs_memory_is_the_least_that_slurm_and_any_cgroup_allow(variables,
     for name, text in {**files, "own": "4:memory:/old/task\n3:cpu:/other\n0::/job/task\n"}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(str(text))
-    monkeypatch.setattr(job_memory, "_OWN_CGROUPS", Path("own"))
-    monkeypatch.setattr(job_memory, "_CGROUPS", Path())
+    monkeypatch.setattr(hardware, "_OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr(hardware, "_CGROUPS", Path())
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert job_memory.job_bytes() == megabytes << 20
+    assert hardware.job_bytes() == megabytes << 20
 
 
 def run_with_few_files(limit, *args):

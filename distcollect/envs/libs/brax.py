@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from distcollect.data.specs import BoundedTensorSpec, Device, ShapeLike
-from distcollect.envs.libs.base import import_extra
 from distcollect.envs.libs.jax_env import JaxEnv, entries
+from distcollect.envs.native import import_extra
 
 
 class BraxEnv(JaxEnv):

@@ -9,7 +9,7 @@ import torch
 
 from distcollect.data.arrays import torch_dtype
 from distcollect.data.specs import BoundedTensorSpec, CompositeSpec, UnboundedContinuousTensorSpec
-from distcollect.envs.libs.base import LibraryEnv, import_extra
+from distcollect.envs.native import LibraryEnv, import_extra
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 

@@ -13,9 +13,9 @@ from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.spec_trees import batched
 from distcollect.envs.array_env import refusal
 from distcollect.envs.infos import plain_infos
-from distcollect.envs.libs.base import LibraryEnv, import_extra
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder, row_info
+from distcollect.envs.native import LibraryEnv, import_extra
 from distcollect.loop.actions import select
 from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE

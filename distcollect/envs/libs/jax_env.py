@@ -14,7 +14,7 @@ from distcollect.data.group import Start
 from distcollect.data.spec_trees import batched
 from distcollect.data.specs import CompositeSpec, Device, ShapeLike, UnboundedContinuousTensorSpec
 from distcollect.envs.array_env import refusal
-from distcollect.envs.libs.base import LibraryEnv, import_extra
+from distcollect.envs.native import LibraryEnv, import_extra
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds

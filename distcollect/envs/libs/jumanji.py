@@ -18,8 +18,8 @@ from distcollect.data.specs import (
     ShapeLike,
     TensorSpec,
 )
-from distcollect.envs.libs.base import import_extra
 from distcollect.envs.libs.jax_env import JaxEnv, entries
+from distcollect.envs.native import import_extra
 
 
 class JumanjiEnv(JaxEnv):

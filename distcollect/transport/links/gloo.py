@@ -25,7 +25,7 @@ from distcollect.compat.versions import private_api
 from distcollect.transport.control import Control
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
-from distcollect.transport.links.deafness import call_deaf
+from distcollect.transport.links.descriptors import call_deaf
 from distcollect.transport.links.relay import Relay
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.seal import RECORD_BYTES, BrokenSeal

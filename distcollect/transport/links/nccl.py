@@ -26,8 +26,8 @@ from distcollect.compat.distributed import nccl_group, nccl_options
 from distcollect.process.resources import start_thread
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
-from distcollect.transport.links.data_seal import DataSeal, sealed_size
 from distcollect.transport.links.set_up import ControlStore, set_up
+from distcollect.transport.seal import DataSeal, sealed_size
 from distcollect.transport.stream import Stream
 from distcollect.util.errors import LaunchError
 

@@ -30,7 +30,7 @@ from distcollect.compat.versions import private_api
 from distcollect.transport.control import Control
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.base import Link, LinkSettings
-from distcollect.transport.links.deafness import call_deaf
+from distcollect.transport.links.descriptors import call_deaf
 from distcollect.transport.links.relay import Relay
 from distcollect.transport.links.set_up import set_up
 from distcollect.transport.links.streams import hear_rendezvous

@@ -12,10 +12,16 @@ from distcollect.envs.array_env import invoke, own_arguments, refusal
 from distcollect.envs.infos import plain_info, plain_infos
 from distcollect.envs.libs.envpool import check_pool, is_pool, with_new_seeds
 from distcollect.envs.libs.gym import spaces
-from distcollect.envs.libs.gym import spaces as empty_actions
+from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.info import InfoRecorder, row_info
-from distcollect.envs.libs.gym.layers import has_remote_envs, holder_of, inner_envs, remote_envs_have
-from distcollect.envs.libs.gym.seed_methods import call_seed_methods, call_seed_methods_inside
+from distcollect.envs.libs.gym.layers import (
+    call_seed_methods,
+    call_seed_methods_inside,
+    has_remote_envs,
+    holder_of,
+    inner_envs,
+    remote_envs_have,
+)
 from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
@@ -51,9 +57,9 @@ class VectorDriver:
         self.dummy_steps = mode == "NextStep" and not self.partial_resets
         self._has_wrapper_info = self._same_step and env is not core
         splits_actions = not self._legacy and bool(self.classes & {"SyncVectorEnv", "AsyncVectorEnv"})
-        self._has_empty_actions = splits_actions and empty_actions.has_empty_part(env.single_action_space)
+        self._has_empty_actions = splits_actions and spaces.has_empty_part(env.single_action_space)
         if self._has_empty_actions:
-            core.action_space = empty_actions.with_stand_ins(core.action_space, self._num_envs)
+            core.action_space = spaces.with_stand_ins(core.action_space, self._num_envs)
         #: By env, the observation and info of a reset that the vector env has made by itself on its last step.
         self._auto_resets: dict[int, tuple[Any, Any]] = {}
         self._has_been_reset = False
@@ -160,7 +166,7 @@ class VectorDriver:
         rows = slice(row_offset, row_offset + self._num_envs)
         action = spaces.native_action(self._env.single_action_space, actions, rows)
         if self._has_empty_actions:
-            action = empty_actions.one_for_each_env(self._env.single_action_space, action, self._num_envs)
+            action = spaces.one_for_each_env(self._env.single_action_space, action, self._num_envs)
         if self._has_wrapper_info:
             result, from_wrappers = self._step_wrapped(action)
         else:

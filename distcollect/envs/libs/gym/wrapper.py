@@ -21,9 +21,8 @@ from distcollect.envs.libs.gym import backend as gym_backend
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.atari import AtariDriver, is_bare_atari
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder
-from distcollect.envs.libs.gym.layers import check_wrappers, holder_of
+from distcollect.envs.libs.gym.layers import call_seed_methods, check_wrappers, holder_of
 from distcollect.envs.libs.gym.normalisers import Normalisers
-from distcollect.envs.libs.gym.seed_methods import call_seed_methods
 from distcollect.envs.libs.gym.vector import VectorDriver
 from distcollect.envs.native import NativeEnv
 from distcollect.loop.env import Info

@@ -14,11 +14,11 @@ from distcollect.data.schema import Field
 from distcollect.data.specs import CompositeSpec, UnboundedContinuousTensorSpec
 from distcollect.envs.array_env import invoke
 from distcollect.envs.infos import plain_info
-from distcollect.envs.libs.base import LibraryEnv
 from distcollect.envs.libs.gym import spaces
-from distcollect.envs.libs.gym.seed_methods import call_seed_methods
+from distcollect.envs.libs.gym.layers import call_seed_methods
 from distcollect.envs.libs.pettingzoo.drivers import Agent, ParallelDriver, Situation, TurnDriver
 from distcollect.envs.libs.pettingzoo.groups import Group, check_group_map, follow, group_by_name
+from distcollect.envs.native import LibraryEnv
 from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
