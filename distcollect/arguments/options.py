@@ -316,8 +316,14 @@ class WorkerOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions(Options):
-    """What every collector with nodes takes."""
+    """What the collectors with nodes take. `sync` and `backend` are only for those that leave the choice."""
 
+    sync: bool = option(
+        False, checks.flag, "Whether every node is in each batch. Otherwise a batch comes from whichever node is ready."
+    )
+    backend: str = option(
+        "gloo", _one_of(*BACKENDS), f"torch.distributed's backend: one of {', '.join(map(json.dumps, BACKENDS))}."
+    )
     num_workers_per_collector: int = option(1, _at_least(1), "The number of worker processes on each node.")
     collector_class: type | str | None = option(
         None,
@@ -377,22 +383,4 @@ class ClusterOptions(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SyncOptions(Options):
-    """For the classes that can be either sync or async."""
-
-    sync: bool = option(
-        False, checks.flag, "Whether every node is in each batch. Otherwise a batch comes from whichever node is ready."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendOptions(Options):
-    """For the classes whose data goes over a process group."""
-
-    backend: str = option(
-        "gloo", _one_of(*BACKENDS), f"torch.distributed's backend: one of {', '.join(map(json.dumps, BACKENDS))}."
-    )
-
-
-GROUPS = (CollectOptions, PushOptions, SyncOptions, BackendOptions, WorkerOptions, ClusterOptions)
+GROUPS = (CollectOptions, PushOptions, WorkerOptions, ClusterOptions)

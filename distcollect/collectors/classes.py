@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 
 from distcollect.arguments.options import (
-    BackendOptions,
     ClusterOptions,
     CollectOptions,
     EnvSource,
     Keywords,
     PolicyOrWeights,
     PushOptions,
-    SyncOptions,
     WorkerOptions,
 )
 from distcollect.arguments.surface import public_collector
@@ -187,8 +186,8 @@ class DistributedDataCollector(BaseCollector):
         traj_format: str = CollectOptions.traj_format,
         tasks: Iterable[Keywords] | None = CollectOptions.tasks,
         policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        sync: bool = SyncOptions.sync,
-        backend: str = BackendOptions.backend,
+        sync: bool = ClusterOptions.sync,
+        backend: str = ClusterOptions.backend,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
@@ -226,9 +225,7 @@ class DistributedDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        arguments = locals()
-        sync, link = SyncOptions.take(arguments).sync, LinkSpec(BackendOptions.take(arguments).backend)
-        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushRule.of(arguments)))
+        super().__init__(ClusterPlan.of(locals()))
 
 
 @public_collector
@@ -261,7 +258,7 @@ class DistributedSyncDataCollector(BaseCollector):
         traj_format: str = CollectOptions.traj_format,
         tasks: Iterable[Keywords] | None = CollectOptions.tasks,
         policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        backend: str = BackendOptions.backend,
+        backend: str = ClusterOptions.backend,
         update_interval: int = 1,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
@@ -298,10 +295,8 @@ class DistributedSyncDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        arguments = locals()
-        link = LinkSpec(BackendOptions.take(arguments).backend)
         push_rule = PushRule(every=checks.integer("update_interval", update_interval, 1))
-        super().__init__(ClusterPlan.of(arguments, sync=True, link=link, push_rule=push_rule))
+        super().__init__(replace(ClusterPlan.of(locals()), sync=True, push_rule=push_rule))
 
 
 @public_collector
@@ -333,7 +328,7 @@ class RPCDataCollector(BaseCollector):
         traj_format: str = CollectOptions.traj_format,
         tasks: Iterable[Keywords] | None = CollectOptions.tasks,
         policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        sync: bool = SyncOptions.sync,
+        sync: bool = ClusterOptions.sync,
         visible_devices: Device | Sequence[Device] = None,
         tensorpipe_options: Keywords | None = None,
         total_frames: int | float | None = CollectOptions.total_frames,
@@ -373,7 +368,5 @@ class RPCDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        arguments = locals()
-        sync = SyncOptions.take(arguments).sync
         link = LinkSpec("rpc", dict(checks.optional_mapping("tensorpipe_options", tensorpipe_options) or {}))
-        super().__init__(ClusterPlan.of(arguments, sync=sync, link=link, push_rule=PushRule.of(arguments)))
+        super().__init__(replace(ClusterPlan.of(locals()), link=link))

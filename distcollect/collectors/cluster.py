@@ -39,7 +39,7 @@ class ClusterPlan(Plan):
     link: LinkSpec
 
     @staticmethod
-    def of(arguments: Mapping[str, Any], *, sync: bool, link: LinkSpec, push_rule: PushRule) -> ClusterPlan:
+    def of(arguments: Mapping[str, Any]) -> ClusterPlan:
         """The plan of a collector with these arguments."""
         entries, cluster = entry_list(arguments["create_env_fn"]), ClusterOptions.take(arguments)
         return ClusterPlan(
@@ -48,9 +48,9 @@ class ClusterPlan(Plan):
             workers=WorkerOptions.take(arguments),
             cluster=cluster,
             devices=node_devices(cluster, nodes=len(entries), visible_devices=arguments.get("visible_devices")),
-            sync=sync,
-            push_rule=push_rule,
-            link=link,
+            sync=cluster.sync,
+            push_rule=PushRule.of(arguments),
+            link=LinkSpec(cluster.backend),
         )
 
     def launch(self) -> Run:

@@ -18,7 +18,6 @@ from tensordict.nn import InteractionType
 from torch import nn
 
 from distcollect.arguments.options import (
-    BackendOptions,
     ClusterOptions,
     CollectOptions,
     EnvSource,
@@ -83,7 +82,7 @@ class Evaluator:
         exploration_type: InteractionType | str | None = "deterministic",
         launcher: str = "mp",
         policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        backend: str = BackendOptions.backend,
+        backend: str = ClusterOptions.backend,
         traj_format: str = CollectOptions.traj_format,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
         exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
@@ -122,7 +121,7 @@ class Evaluator:
             cluster=replace(cluster, log_dir=Path(cluster.log_dir, "evaluation")),
             devices=node_devices(cluster, nodes=len(entries)),
             sync=True,
-            link=LinkSpec(BackendOptions.take(arguments).backend),
+            link=LinkSpec(cluster.backend),
             starts=starts,
         )
         run = plan.start()

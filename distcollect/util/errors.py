@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -11,28 +12,21 @@ from typing import Literal
 Stage = Literal["job", "log folder", "control plane", "versions", "data plane", "user code"]
 
 
+@dataclass(eq=False, repr=False)
 class CollectorError(RuntimeError):
     """The fields that both public errors have. `str(error)` puts them together for a reader."""
 
-    def __init__(
-        self,
-        message: str = "",
-        *,
-        stage: Stage | None = None,
-        node: int | None = None,
-        worker: int | None = None,
-        log: Path | None = None,
-        log_tail: str = "",
-        remote_traceback: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.stage = stage
-        self.node = node
-        self.worker = worker
-        self.log = log
-        self.log_tail = log_tail
-        self.remote_traceback = remote_traceback
+    message: str = ""
+    _: KW_ONLY
+    stage: Stage | None = None
+    node: int | None = None
+    worker: int | None = None
+    log: Path | None = None
+    log_tail: str = ""
+    remote_traceback: str | None = None
+
+    def __post_init__(self) -> None:
+        self.args = (self.message,)
 
     def __str__(self) -> str:
         lines = [self.message]

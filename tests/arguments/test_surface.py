@@ -48,7 +48,8 @@ def test_signatures_have_the_defaults_of_the_options(cls):
     parameters = inspect.signature(cls).parameters
     for group in options.GROUPS:
         fields = dataclasses.fields(group)
-        assert len({field.name in parameters for field in fields}) == 1, f"only some of {group.__name__}"
+        shared = [field.name for field in fields if field.name not in ("sync", "backend")]
+        assert len({name in parameters for name in shared}) == 1, f"only some of {group.__name__}"
         for field in (field for field in fields if field.name in parameters):
             required = field.default is dataclasses.MISSING
             assert parameters[field.name].default == (inspect.Parameter.empty if required else field.default)

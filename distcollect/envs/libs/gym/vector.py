@@ -12,7 +12,6 @@ from distcollect.envs.array_env import invoke, own_arguments, refusal
 from distcollect.envs.infos import plain_info, plain_infos
 from distcollect.envs.libs.envpool import check_pool, is_pool, with_new_seeds
 from distcollect.envs.libs.gym import spaces
-from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.info import InfoRecorder, row_info
 from distcollect.envs.libs.gym.layers import (
     call_seed_methods,
