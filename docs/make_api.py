@@ -2,8 +2,9 @@
 
 import argparse
 import inspect
-import re
 from pathlib import Path
+
+import griffe
 
 import distcollect as dc
 from distcollect import cli
@@ -36,17 +37,19 @@ def one_line(text):
     return " ".join(text.split())
 
 
+def sections(thing):
+    return griffe.Docstring(inspect.getdoc(thing) or "").parse("google", warnings=False)
+
+
 def prose(thing):
     """The paragraphs of a docstring that come before its sections."""
-    text = re.split(r"^(?:Args|Attributes|Returns|Raises|Example):$", inspect.getdoc(thing) or "", flags=re.M)[0]
-    return text.strip()
+    return next((each.value for each in sections(thing)[:1] if each.kind.value == "text"), "")
 
 
-def section(thing, title):
-    """The entries of a docstring's section, by name."""
-    found = re.search(rf"^{title}:\n((?:    .*\n?)+)", inspect.getdoc(thing) or "", re.M)
-    entries = re.findall(r"^    \**(\w+): (.*(?:\n {8}.*)*)", found[1], re.M) if found else []
-    return {name: one_line(text) for name, text in entries}
+def section(thing, kind):
+    """The entries of a docstring's "parameters", "attributes" or "returns", by name."""
+    entries = [entry for each in sections(thing) if each.kind.value == kind for entry in each.value]
+    return {entry.name.lstrip("*"): one_line(entry.description) for entry in entries}
 
 
 def table(header, rows):
@@ -77,7 +80,7 @@ def call(name, thing):
 
 
 def arguments(thing, names):
-    descriptions, rows = section(thing, "Args"), []
+    descriptions, rows = section(thing, "parameters"), []
     for name in names:
         each = parameters(thing)[name]
         is_required = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -95,8 +98,8 @@ def members(cls, leave_out=()):
             yield f"**`{name}`** {prose(member)}"
         elif inspect.isfunction(member):
             yield f"**`{call(name, member)}`** {prose(member)}"
-            yield "\n".join(f"- `{key}`: {text}" for key, text in section(member, "Args").items())
-            yield table(["Key", "Meaning"], [[f"`{key}`", text] for key, text in section(member, "Returns").items()])
+            yield "\n".join(f"- `{key}`: {text}" for key, text in section(member, "parameters").items())
+            yield table(["Key", "Meaning"], [[f"`{key}`", text] for key, text in section(member, "returns").items()])
 
 
 def collectors():
@@ -119,7 +122,7 @@ def collectors():
     base = dc.SyncDataCollector.__base__
     yield "### Members of every collector"
     yield f"{prose(base)}\n`len(collector)` is the number of batches in the run, and a `TypeError` if that is unknown."
-    yield table(["Attribute", "Meaning"], [[f"`{name}`", text] for name, text in section(base, "Attributes").items()])
+    yield table(["Attribute", "Meaning"], [[f"`{name}`", text] for name, text in section(base, "attributes").items()])
     yield from members(base)
 
 
@@ -131,7 +134,7 @@ def described(things):
         yield arguments(thing, parameters(thing))
         if thing in (dc.EnvBase, dc.TensorSpec):
             yield table(
-                ["Attribute", "Meaning"], [[f"`{a}`", text] for a, text in section(thing, "Attributes").items()]
+                ["Attribute", "Meaning"], [[f"`{a}`", text] for a, text in section(thing, "attributes").items()]
             )
         if thing in (dc.EnvBase, dc.TensorSpec, dc.Evaluator, dc.RunningNorm, dc.RewardScaler):
             yield from members(thing)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -19,7 +18,6 @@ from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.data.spec_trees import group_dims, leaf_specs, observation_specs
 from distcollect.data.specs import TensorSpec
-from distcollect.loop.actions import ActionDecoder
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.masks import is_action_mask
 from distcollect.loop.tape import Tape
@@ -85,11 +83,7 @@ class ArrayEnv(SteppedEnv):
         """Go on from these. Each of their kinds has as many entries as in `running_statistics()`."""
 
     @cached_property
-    def rows(self) -> int:
-        return math.prod(self.batch_size)
-
-    @cached_property
-    def schema(self) -> Schema:
+    def schema(self) -> Schema:  # type: ignore[override]
         """The fields of the specs, then `_outcome_fields`."""
         observations = self._fields(observation_specs(self.observation_spec), self.observation_spec, Role.OBSERVATION)
         state = self._fields(leaf_specs(self.state_spec), self.state_spec, Role.STATE)
@@ -125,10 +119,6 @@ class ArrayEnv(SteppedEnv):
                 may_be_empty=self.has_dead_ends and is_action_mask(key),
             )
         return fields
-
-    @cached_property
-    def decode(self) -> ActionDecoder:
-        return ActionDecoder(self.action_spec, as_key(self.action_key), len(self.batch_size))
 
 
 def refusal(env: Any, entry: str, reason: str) -> ValueError:

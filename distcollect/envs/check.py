@@ -38,7 +38,7 @@ def check_env(factory: Factory | EnvBase, steps: int = 50) -> None:
     """
     env = as_array_env(pickle.loads(serialize("the factory", EnvCreator(as_factory(factory))))())
     env.start()
-    source = env.env if isinstance(env, TensorDictAdapter) else env
+    source: Any = env.env if isinstance(env, TensorDictAdapter) else env
     problems: dict[Key, str] = {}
     try:
         env.schema  # noqa: B018 - checks the specs themselves

@@ -21,7 +21,7 @@ from distcollect.loop.errors import OUR_CODE, again_if_specs_change
 from distcollect.loop.tape import Tape
 
 
-class NativeEnv(EnvBase, ArrayEnv):
+class NativeEnv(EnvBase, ArrayEnv):  # type: ignore[override]
     """An `ArrayEnv` whose `reset` and `step` on TensorDicts come for free, through a tape of one step."""
 
     def _as_array_env(self, *, specs_are_optional: bool = False) -> ArrayEnv:

@@ -27,7 +27,7 @@ _FIELDS: dict[str, type] = {
     "checksum_is_of_last_task": bool,  # instead, if no batch has been delivered since a resume from format 2
     "episodes": int,  # as in `stats()`
     # By name, each `configure_env` call as a plain value. One with other objects, or from format 2, is a pickle in a
-    # tensor of bytes. It may name our own functions and classes: see `shipping/pickling.py` before moving one.
+    # tensor of bytes. It may name our own functions and classes: those may move, but must keep their names.
     "env_configuration": Mapping,
     "env_statistics": Mapping,  # by node and worker there: what the env's normalising wrappers have learnt
 }

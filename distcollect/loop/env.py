@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from distcollect.data.arrays import Arrays, Key
+from distcollect.data.arrays import Arrays, Key, as_key
 from distcollect.data.group import Start
 from distcollect.data.schema import Schema
 from distcollect.data.specs import TensorSpec
@@ -24,17 +26,23 @@ class SteppedEnv:
     """
 
     batch_size: torch.Size
-    #: The number of envs in the batch.
-    rows: int
     #: The fields that the env writes.
     schema: Schema
     action_spec: TensorSpec
     action_key: str | Key
-    decode: ActionDecoder
     #: True if a row that ended must not be reset: its next step is a dummy that yields the first observation.
     dummy_steps = False
     #: True if the env has `step_some_into`.
     can_step_some = False
+
+    @cached_property
+    def rows(self) -> int:
+        """The number of envs in the batch."""
+        return math.prod(self.batch_size)
+
+    @cached_property
+    def decode(self) -> ActionDecoder:
+        return ActionDecoder(self.action_spec, as_key(self.action_key), len(self.batch_size))
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         """Start new episodes in these ascending rows of the tape, and write their observation `t`.

@@ -24,15 +24,6 @@ from distcollect.compat.tensordicts import reduce_tensordict_module
 from distcollect.process.devices import is_gpu_tensor, is_on_gpu, to_nearest_gpu
 from distcollect.shipping.module_pickling import reduce_network
 
-#: By name, the present module of each private function that `serialize` has put into a pickle.
-_MODULES = {
-    "_define_in_main": "distcollect.shipping.pickling",
-    "_global_generator": "distcollect.shipping.pickling",
-    "_compile": "distcollect.shipping.module_pickling",
-    "_load_script": "distcollect.shipping.module_pickling",
-    "empty_parametrized_module": "distcollect.compat.modules",
-    "_ForeignSpec": "distcollect.data.foreign_specs",
-}
 #: A function such as `random.random` is a method of one of these, and cloudpickle would send a copy along with it.
 GLOBAL_GENERATORS = (random.randint.__self__, np.random.randint.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _GLOBAL_GENERATOR_NUMBERS = {id(generator): number for number, generator in enumerate(GLOBAL_GENERATORS)}
@@ -160,10 +151,13 @@ def serialize(
 
 
 class _Unpickler(pickle.Unpickler):
+    """A checkpoint's pickles name our functions and classes by the module in which an earlier release had them."""
+
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("distcollect."):
-            is_public = name in sys.modules["distcollect"].__all__
-            module = "distcollect" if is_public else _MODULES.get(name, module)
+        if module.startswith("distcollect.") and not hasattr(sys.modules.get(module), outer := name.partition(".")[0]):
+            ours = [vars(each) for key, each in list(sys.modules.items()) if key.startswith("distcollect.")]
+            homes = {getattr(names[outer], "__module__", module) for names in ours if outer in names}
+            module = homes.pop() if len(homes) == 1 else module
         return super().find_class(module, name)
 
 

@@ -2,8 +2,8 @@
 
 Spaces are recognised by class name, so that one code serves both libraries and imports neither.
 
-They split a batch of actions by zipping the parts of `action_space`, which fails for a space with no parts. They
-simply iterate over the value of a Box, so a Box stands in for each empty space, and its value is a list of empty ones.
+Gymnasium's Sync and Async vector envs split a batch of actions by zipping the parts of `action_space`, which fails for
+an empty Dict or Tuple. They simply iterate over a Box's value, so a Box stands in for each, with a list of empty ones.
 """
 
 from __future__ import annotations
