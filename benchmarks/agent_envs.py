@@ -1,5 +1,6 @@
 """Checks every env of mpe2 and of three PettingZoo families, and some of VMAS and Jumanji, against the env itself.
 
+It collects from two nodes, replays their actions in a plain loop, and compares observations, rewards, flags and masks.
 It needs the `agent-envs` extra. The tests run a few of these checks, on envs that install quickly.
 """
 

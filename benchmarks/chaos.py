@@ -1,4 +1,17 @@
-"""Overlapping faults on the test cluster's hosts, with every delivered step audited. Needs root."""
+"""Overlapping faults on the test cluster's hosts, with every delivered step audited. Needs root.
+
+It deals 1,000 faults, 250 each to a sync and an async run over gloo and over RPC. A run has 3 nodes of 2 workers,
+`heartbeat_timeout=2`, and a push of 2 MB before every batch. The nodes are forked, and report a time limit of 8 s, so
+that handovers fall among the faults. With `--slurm` each is a real job, which takes far longer to replace.
+
+Another process deals the faults, in bursts of 5 to 15. One counts only if it hits something that is running, while an
+earlier fault is in force or a worker is still missing. A pause or a cut lasts up to 4 s, and the learner holds the GIL
+for 3 s. After each burst the run must deliver 3 batches unaided. It must end with exactly `total_frames`, and every
+step is audited, with the weights that chose its action.
+
+A stall is the wait for a batch, less the learner's own pauses, so the faults of one burst share theirs. A node that
+freezes before its link is up is given 30 s. The table leaves out each run's first fault, which hits its start-up.
+"""
 
 import argparse
 import collections

@@ -1,4 +1,9 @@
-"""What whole episodes cost beside batches of frames: python -m benchmarks.episodes [--rounds N] [--only NAME ...]."""
+"""What whole episodes cost beside batches of frames: python -m benchmarks.episodes [--rounds N] [--only NAME ...].
+
+Both kinds of batch come from two local nodes, sync with lag 0, with about two groups for each worker. A figure is the
+median and range of 3 rounds of 3 s. CartPole and HalfCheetah have an MLP. The busy share is that of eight workers with
+one sleeping env each, and episodes of 10 to 100 steps.
+"""
 
 import argparse
 import dataclasses

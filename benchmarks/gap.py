@@ -1,4 +1,11 @@
-"""What separates the collector from the bare loop: python -m benchmarks.gap [WORKLOAD ...], on an idle machine."""
+"""What separates the collector from the bare loop: python -m benchmarks.gap [WORKLOAD ...], on an idle machine.
+
+Three loops take 200 turns in one process: the bare loop, a storing loop that also writes each step into arrays, and
+ours. Ours checks each observation, reward and action, gives the policy copies, and keeps each episode's last info.
+
+A run on two nodes gives the learner's share of the two cores, and packing's share of the workers' time. For Pong, the
+learner mostly writes 100 kB for each frame, and as much again for the copy under `next`.
+"""
 
 import contextlib
 import sys

@@ -1,8 +1,11 @@
 """PPO on two local nodes, against CleanRL's published returns: python -m benchmarks.ppo [--envs ...] [--seeds ...].
 
-The settings are those of CleanRL's `ppo_continuous_action`, and docs/normalisation.md lists what differs. Each run
-saves its episodes in the folder `--out`, and a run that is already there is not repeated. So several commands can share
-the runs, and a last one reports on them all. The figures are returns, so the machine need not be idle.
+The settings are those of CleanRL's `ppo_continuous_action`, but a batch is 1,024 steps of each of two envs, not 2,048
+of one. And the statistics of observations and rewards change once for each batch, in the learner, not on every step.
+A run has 1M steps, and its score is the mean return of its last 100 training episodes. The seeds are 1, 2 and 3.
+
+Each run saves its episodes in the folder `--out`, and a run that is already there is not repeated. So several commands
+can share the runs, and a last one reports on them all. The figures are returns, so the machine need not be idle.
 
 The networks are so small that torch's cost for each call would double the time of a run. So the two inner loops, acting
 and the optimiser's step, are in numpy, and each batch checks the actions and a gradient against torch.

@@ -1,4 +1,10 @@
-"""What many workers cost one learner: python -m benchmarks.scale [NAME ...], on an otherwise idle machine."""
+"""What many workers cost one learner: python -m benchmarks.scale [NAME ...], on an otherwise idle machine.
+
+The real workers are 16 nodes of 16, with envs that sleep. Elsewhere a fragment has 32 CartPole steps. The 1,024
+replayed workers are 32 nodes of 32, and each sends every 100 ms. Their nodes have real links, heartbeats and bundles,
+but answer each credit with a recorded fragment. The learner has one core and those nodes have the other, unless a
+figure says otherwise. It only takes batches, and trains on none.
+"""
 
 import contextlib
 import dataclasses

@@ -1,6 +1,7 @@
 """What encryption costs: python -m benchmarks.sealing [gloo] [rpc] [memory], on an idle machine.
 
-Local nodes are sealed as those of a cluster are, and take turns with unsealed ones.
+Local nodes are sealed as those of a cluster are, and take 15 turns with unsealed ones. The CartPoles have an MLP, and a
+push's CPU time is the learner's and one node's.
 """
 
 import contextlib

@@ -1,4 +1,23 @@
-"""Frames per second beside the bare loop and the peers. Run it on an otherwise idle machine."""
+"""Frames per second beside the bare loop and the peers. Run it on an otherwise idle machine.
+
+It writes a table and a chart to `build/bench`, and takes about 40 minutes with `--rounds 7`. The subjects of a row take
+turns, for 2 s each, and a cell is the median and range of the ratio within a round.
+
+The bare loop is two processes, each pinned to a core, that step the envs, call the network itself under
+`torch.inference_mode`, and store and send nothing. Its random actions are drawn beforehand. For EnvPool it is the
+library's own loop, less its dummy steps.
+
+async, sync and RPC are `DistributedDataCollector` and `RPCDataCollector` with two local nodes and default options. Only
+whole delivered batches count, and `workloads.py` has the length of each row's fragments.
+
+TorchRL is the faster of its `MultiAsyncCollector` and `MultiSyncCollector`, which use shared memory and no network,
+over its fastest batched env. TorchRL distributed is its `DistributedCollector` in sync, with one thread for each node.
+In async its learner polls without a pause, and so takes one of the two cores. gymnasium is the faster of
+`SyncVectorEnv` and `AsyncVectorEnv` with all the envs, storing nothing.
+
+The MLP is 64x64. The compiled actor is TorchRL's `ProbabilisticActor` around it, under `torch.compile` in every
+subject, and the collectors push its weights on each batch.
+"""
 
 import argparse
 import contextlib

@@ -1,6 +1,18 @@
 """What weights cost in bytes, memory and time: python -m benchmarks.weights [NAME ...].
 
 `wire` needs the `lora` extra, and downloads distilgpt2. `memory` needs 12 GB. Only `push` needs an idle machine.
+
+The nodes are local, and use gloo. Bytes are the kernel's counts for all of a node's TCP sockets, and the nodes' actions
+are checked against the learner's model.
+
+Memory is the kernel's peak resident size, less that of a run whose policy is a few bytes. A run has two nodes of one
+worker and eight pushes in which every element changes, and one node is killed and replaced halfway. Whether a version's
+memory is free in time for the next varies, so async figures are the range of three runs.
+
+The timed push has 100 tensors, and its CPU time is the learner's and one node's. The plain copy goes into memory that
+is already mapped. A comparison stops at a tensor's first difference, so a change to only the last element is the worst
+case: it reads every tensor twice. For delivery the learner gathers tensors under 8 MiB into parts, and a node copies
+each tensor once more, into its copy of the version.
 """
 
 import contextlib
