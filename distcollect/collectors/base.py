@@ -179,6 +179,15 @@ class BaseCollector:
 
         It also happens at the end of iteration, at the end of a `with` block, on an error or Ctrl-C during a wait for
         a batch, when the collector is dropped, and at exit.
+
+        Each worker is interrupted and closes its envs. It then waits up to 10 s for its threads, runs its `atexit` and
+        `weakref.finalize` handlers, flushes its open files, and closes those of `gzip`, `bz2`, `lzma` and `zipfile`.
+        A `close()` is cut short after 30 s, and a worker that is frozen or stuck in C is ended after 2 s, each with a
+        warning. Ctrl-C ends the wait.
+
+        A worker that retires or is replaced gets the same wait while the others go on. Its replacement starts after
+        that, unless it is a new SLURM job. A cancelled or preempted job has SLURM's `KillWait` instead, and a local
+        worker whose learner is killed has no time.
         """
         self._run.close()
 
@@ -187,11 +196,20 @@ class BaseCollector:
     ) -> None:
         """Push the weights: take a snapshot, which becomes the next version when the next batch is asked for.
 
+        Weights that you pass take the place of that batch's automatic push. The state dict of a module fits the same
+        module under `torch.compile`, and the reverse. Sparse, nested, quantized and strided tensors are all pushed, and
+        one on the meta device gets values only from a push that has them.
+
+        With a `policy_factory`, names and shapes can be checked only once a worker has joined, so an earlier misfit
+        ends the run at the next batch. A push that is not strict may name any tensor of the built policy. If `policy`
+        is None, a strict one must name all the built policy's parameters.
+
         Args:
             weights: A module, a state dict or a TensorDict to copy. None copies the policy's own weights. The plain
-                values that the script has changed, such as an exploration rate, go with them.
+                values that the script has changed, such as an exploration rate, go with them. A strict push takes
+                the buffers and other networks that a state dict leaves out from the policy itself.
             strict: Whether `weights` must name every tensor of `policy`. With False the others keep their last pushed
-                value. Unknown names are always refused.
+                value, so partial pushes add up. Unknown names are always refused.
         """
         if self._pushes_change_nothing and weights is None:
             warnings.warn(
@@ -202,6 +220,8 @@ class BaseCollector:
 
     def set_seed(self, seed: int) -> int:
         """Seed every env and the policy's sampling, before the first batch. Returns `seed`.
+
+        Unlike the constructor's `seed`, it comes too late for the random numbers that a factory uses.
 
         Args:
             seed: A whole number of at least 0.
@@ -224,6 +244,11 @@ class BaseCollector:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before the first batch. The workers get the saved weights, and your own policy is left alone.
 
+        The saved plain values and modes apply too, and the saved seed replaces `seed`. A finished warm-up is skipped,
+        and whole episodes go on with the next task. If a delivered task has changed, that is an error where `tasks`
+        has a length, and a warning otherwise. A checkpoint is refused if its weights do not fit, if whole batches
+        cannot lead from it to `total_frames`, or if its format is newer than 3.
+
         Args:
             state_dict: What `state_dict()` returned, from a collector of any class and with any number of nodes.
         """
@@ -236,6 +261,9 @@ class BaseCollector:
         After the signal, as soon as the script is in `next()`, the collector calls `save()`, shuts down, requeues this
         SLURM job and exits. Outside a job it saves and exits. Call this from the main thread.
 
+        If the last batch has been delivered, the loop simply ends. The handler stays after the run, so a late signal
+        does not kill a script that is writing its results.
+
         Args:
             save: Writes a checkpoint that includes `state_dict()`. It takes no arguments.
             signal: The signal that the job asks for, as `#SBATCH --signal=B:USR1@120` does.
@@ -245,7 +273,9 @@ class BaseCollector:
     def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every running env between fragments: one result for each.
 
-        An exception in that method is raised as a `WorkerError`, and leaves the collector running.
+        The call goes through wrappers, and waits for the fragments that workers have already been asked for. Each env
+        gets its own copy of the arguments, and a natively batched one counts once. An exception in that method is
+        raised as a `WorkerError`, and leaves the collector running.
 
         Args:
             name: The method or attribute.
@@ -259,7 +289,8 @@ class BaseCollector:
 
         The latest call of each name is repeated on replacements and added nodes before their first step, in the order
         of use, and is saved in `state_dict()` for a resume. The name includes the call's keywords, and the first
-        argument of `set_wrapper_attr`, `set_attr` and `call`. A call that raises is not kept.
+        argument of `set_wrapper_attr`, `set_attr` and `call`. So give a setter of several things keywords, as in
+        `tune(gravity=20.0)`. A call that raises is not kept. The method must not reset or step the env.
 
         Args:
             name: The method.
@@ -277,18 +308,22 @@ class BaseCollector:
     def pop_episodes(self) -> list[dict[str, Any]]:
         """A dict for each trajectory that has ended in the delivered batches since the last call, oldest first.
 
-        The newest 10,000 are kept, or a whole batch's if that is more.
+        The newest 10,000 are kept, or a whole batch's if that is more. One that is still running when the run ends is
+        not logged, and a checkpoint does not hold the log.
 
         Returns:
-            return: The sum of its rewards. It is a list for a vector reward.
+            return: The sum of its rewards. It is a list for a vector reward, and the mean over all `possible_agents`
+                for a PettingZoo env.
             returns: Only if there are groups of agents: each group's, agent by agent.
             length: Its number of steps.
             traj_id: As in `("collector", "traj_ids")`. It is -1 if a vector env discarded all its steps.
             worker_id: The worker that ran it.
             policy_version: That of its last step.
-            end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" by the collector for another
-                reason, at either end; or "lost" with its worker, in which case only its delivered steps count.
-            info: The numbers and strings of its last step's info, in nested dicts too.
+            end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" at either end, by
+                `reset_at_each_iter`, a reset through `call_env` or its worker's filling in for another; or "lost" with
+                its worker, in which case only its delivered steps count.
+            info: The numbers and strings of its last step's info, in nested dicts too, or of each agent's last one.
+                This needs no `info_keys`.
         """
         return self._run.pop_episodes()
 

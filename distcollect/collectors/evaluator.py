@@ -54,6 +54,9 @@ class Evaluator:
     `same_starts` says whether every episode began with the same observation as in the first round. That is None if
     `exclude_keys` leaves no observation at the root.
 
+    With the default `exploration_type` the policy acts in eval mode, and your own object keeps its mode. A policy that
+    calls `sample()` itself still samples. Unlike a collector's, the seed is the same on every rank.
+
     Args:
         create_env_fn: A function or class that makes an env, or a `SerialEnv` or `ParallelEnv` that has not been used.
             A list of them gives one node for each. If they differ, they take a round's groups of episodes in turn.
@@ -141,6 +144,8 @@ class Evaluator:
 
     def submit(self, weights: _Weights = None, tag: Any = None) -> None:
         """Copy the weights for a round, and return at once. Rounds are played in the order of their submission.
+
+        Each waiting round holds its copy, so check `pending` before you submit more.
 
         Args:
             weights: As for `evaluate`.

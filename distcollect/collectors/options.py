@@ -152,7 +152,9 @@ class CollectOptions(Options):
         None,
         _factory,
         "Each worker calls it with no arguments to build its policy, under a seed that is the same on all of them. "
-        "Tensors that neither `policy` nor a push supplies must come out equal on every worker.",
+        "That seed follows from `seed`, or from 0. Tensors that neither `policy` nor a push supplies must come out "
+        "equal on every worker. A plain value that the script changed before it made the collector must be set here "
+        "too.",
     )
     frames_per_batch: int | None = option(
         None,
@@ -173,13 +175,15 @@ class CollectOptions(Options):
         None,
         check_tasks,
         'With `trajs_per_batch`: a dict for each episode. Its "seed" and "options" go to the env\'s `reset`, and any '
-        "other entry is an input of the policy and is recorded. The run ends when the tasks do.",
+        "other entry is an input of the policy, and is recorded at the root and under `next`. Every task needs the "
+        "same such entries, shapes and dtypes. Floats become float32, while text and `NonTensorData` stay objects. "
+        "A torch `Dataset` will do. The run ends when the tasks do, perhaps with a short batch.",
     )
     total_frames: int | None = option(
         -1,
         _off_or_at_least(1),
         "The run ends with the batch that reaches this many frames, and warns if `frames_per_batch` does not divide "
-        "it. -1 means never.",
+        "it. Padding does not count. -1 means never.",
     )
     seed: int | None = option(
         None,
@@ -188,30 +192,44 @@ class CollectOptions(Options):
         "None draws a fresh seed.",
     )
     max_frames_per_traj: int | None = option(
-        -1, _off_or_at_least(1), "An episode is truncated and reset after this many steps. -1 means never."
+        -1,
+        _off_or_at_least(1),
+        "An episode is truncated and reset after this many steps. -1 means never. With a limit, batches have an int64 "
+        "`step_count` at the root and under `next`, in the place of any that the env gives.",
     )
     init_random_frames: int | None = option(
-        -1, _off_or_at_least(0), "The batches that cover this many frames are collected with random actions."
+        -1,
+        _off_or_at_least(0),
+        "The batches that cover this many frames are collected with random actions, in the form that the policy "
+        "writes. Its other outputs are zeros there, and `policy_version` is -1.",
     )
     reset_at_each_iter: bool = option(
         False, checks.flag, "Whether every episode is truncated and reset at the end of each batch."
     )
     split_trajs: bool = option(
-        False, checks.flag, 'Whether a batch has one padded row for each trajectory, with `("collector", "mask")`.'
+        False,
+        checks.flag,
+        'Whether a batch has one padded row for each trajectory, with `("collector", "mask")`. Padding is zeros, or '
+        "None for objects.",
     )
     exclude_keys: tuple[Key, ...] = option(
         (),
         _excluded_keys,
         'Keys to leave out of batches, such as `[("next", "pixels")]`. They are neither sent nor rebuilt, and the '
-        "policy still gets them. Flags and ids cannot be excluded.",
+        "policy still gets them. Flags and ids cannot be excluded, so an excluded group keeps its flags. A reward is "
+        "still sent, for the episode log, and so is an entry of `info_keys` unless both of its copies are excluded.",
     )
     postproc: Callable[[TensorDictBase], Any] | None = option(
-        None, checks.optional_callable, "Is called on each batch in the learner, and its result is delivered."
+        None,
+        checks.optional_callable,
+        "Is called on each finished batch in the learner, padding included, and its result is delivered.",
     )
     exploration_type: InteractionType | str | None = option(
         "random",
         lambda name, value: checks.exploration(value),
-        "How tensordict's probabilistic modules choose actions: an `InteractionType`, or its name.",
+        "How tensordict's probabilistic modules choose actions: an `InteractionType`, or its name. Of a distribution "
+        'that a plain module returns, "deterministic" takes the mode if it is discrete, and otherwise the mean before '
+        "any transform such as tanh.",
     )
     create_env_kwargs: Keywords | Sequence[Keywords] | None = option(
         None, checks.optional_mappings, "Keyword arguments for the env factories: one dict for all, or one for each."
@@ -262,7 +280,10 @@ class WorkerOptions(Options):
         "have equal pickles. `min_nodes` below the number of nodes implies True.",
     )
     max_restarts: int = option(
-        3, _at_least(0), "How often a node or worker may be replaced without delivering data before the run fails."
+        3,
+        _at_least(0),
+        "How often a node or worker may be replaced without delivering data before the run fails. The first "
+        "replacement is submitted at once, and the next ones after 0.5, 1, 2 and up to 60 seconds.",
     )
     on_env_error: str = option(
         "raise",
@@ -271,19 +292,27 @@ class WorkerOptions(Options):
         'With "raise" it ends the run, as one from a policy or a factory always does.',
     )
     heartbeat_timeout: float = option(
-        30, checks.seconds, "A node or worker that is silent for this many seconds is replaced."
+        30,
+        checks.seconds,
+        "A node or worker that is silent for this many seconds is replaced, as is one that holds the GIL so long. A "
+        "data link that stalls gets 4 s more for each MB under way.",
     )
     step_timeout: float | str | None = option(
         "auto",
         _step_timeout,
         'A worker is replaced when a reset, a step or a call of the policy lasts this many seconds. "auto" means 10 '
-        "minutes, and also 20 times the longest earlier call of its kind. None means no limit.",
+        "minutes, and also 20 times the longest earlier call of its kind. Until one has finished it may be compiling, "
+        "and only draws warnings. A step of a batch of envs is one call, and `call_env` counts too. None means no "
+        "limit.",
     )
     fragment_timeout: float | None = option(
         None, _none_or(checks.seconds), "A worker that spends this many seconds on one fragment is replaced."
     )
     startup_timeout: float = option(
-        300, checks.seconds, "How many seconds a job may run without connecting. Time in the queue does not count."
+        300,
+        checks.seconds,
+        "How many seconds a job may run without connecting, or a worker be silent while it builds its env. Time in "
+        "the queue does not count.",
     )
 
 
@@ -314,16 +343,21 @@ class ClusterOptions(Options):
         None,
         checks.optional_mapping,
         "submitit's parameters for the nodes' jobs, such as `{\"timeout_min\": 100}`. "
-        "`python` names the command that starts Python there, as for a container.",
+        "The prefix `slurm_` is optional, None means unset, and a site's own options go in the dict "
+        "`additional_parameters`. `python` names the command that starts Python there, as for a container.",
     )
     handover: bool = option(
-        True, checks.flag, "Whether a node's successor is submitted ahead of its time limit, so that no batch waits."
+        True,
+        checks.flag,
+        "Whether a node's successor is submitted ahead of its time limit, so that no batch waits. That happens 150 s, "
+        "plus 1.5 times the longest recent launch, before the limit, but never in its first half, nor if the "
+        "learner's job ends first. It spends no restart.",
     )
     min_nodes: int | None = option(
         None,
         _none_or(_at_least(1)),
         "The run starts once this many nodes have joined. None means all. "
-        "Jobs beyond these that a limit of the site refuses are submitted later.",
+        "Jobs beyond these that a limit of the site refuses are tried again at least once a minute.",
     )
     compression: str | None = option(
         "auto",
@@ -337,7 +371,10 @@ class ClusterOptions(Options):
         "The one port that nodes call, and so all that a firewall must open. None means any free one.",
     )
     master_addr: str | None = option(
-        None, checks.host, "The address at which nodes reach the learner, if the one that is found is wrong."
+        None,
+        checks.host,
+        "The address at which nodes reach the learner. By default they try its `NodeAddr`, or outside a job the "
+        "address by which it would reach them, and then its host's name.",
     )
     log_dir: str | Path = option(
         "distcollect-logs", checks.folder, "A folder that the nodes share. Each run makes a private folder in it."

@@ -36,6 +36,10 @@ class EnvBase:
     assign `state_spec`, `reward_spec` and `done_spec`. The shape of every spec starts with the env's batch size.
     `action_key` says where the action lies. With `()`, each entry of a composite `action_spec` lies under its own key.
 
+    For several agents, give each group's `CompositeSpec` a shape that ends in its number of agents. Such an env, or one
+    of TorchRL's, is reset when its root `done` says so, whatever the groups' flags are. Its root reward is the episode
+    log's `return`. If it gives only nested rewards, the root reward is their sum, with one warning.
+
     Args:
         device: Where the env's TensorDicts lie. None is the CPU.
         batch_size: The dimensions of a batch of envs, such as `(4,)`. None is a single env.
@@ -156,6 +160,9 @@ class EnvBase:
         self, max_steps: int, policy: Callable[..., Any] | None = None, break_when_any_done: bool = True
     ) -> TensorDictBase:
         """Reset, then step as a collector does. The result's last dimension is `"time"`.
+
+        It has no `"collector"` entries. Unlike a collector, this uses the exploration type that is set around the call,
+        lets a policy write a key on some steps only, and shows an `EnvBase` every output of the policy.
 
         Args:
             max_steps: The most steps to take.

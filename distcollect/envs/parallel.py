@@ -39,7 +39,9 @@ _Unshared = dict[Key, tuple[Role, bool, np.ndarray]]
 class ParallelEnv(EnvBatch):
     """`num_workers` envs stepped at the same time, each in its own process.
 
-    Every step is a round trip to each process, so this pays only for slow envs. The processes start on first use.
+    Every step is a round trip to each process, so this pays only for slow envs. The processes start on first use,
+    with the script's state at that moment. If you step it yourself, a call that lasts 30 s draws warnings that name the
+    env, and Ctrl-C ends the processes.
 
     Args:
         num_workers: The number of envs.

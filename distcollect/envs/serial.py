@@ -25,6 +25,8 @@ T = TypeVar("T")
 class SerialEnv(EnvBatch):
     """`num_workers` envs stepped one after another in this process. They are made on first use.
 
+    The envs need the same specs, though their bounds may differ.
+
     Args:
         num_workers: The number of envs.
         create_env_fn: A function that makes an env, or a list with one for each env.

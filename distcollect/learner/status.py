@@ -1,4 +1,13 @@
-"""The status file of a run: its format, and the thread that keeps it up to date."""
+"""The status file of a run: its format, and the thread that keeps it up to date.
+
+`status.json` in the run's folder holds a `Status`, and never the run's secret. Each is written beside the folder and
+then moved into it, so a reader never sees half of one. A folder that is full, gone or hanging holds up no batch: a
+failed write is logged once, writing goes on when the folder is back, and a shutdown waits 2 s at most for the last.
+
+A run has failed if an exception left the collector's `with` block, was being handled at `shutdown()`, or ended the
+script. The history merges neighbouring samples when it is full, so a week is kept in steps of 25 to 50 minutes. A
+handover does not count as a fault there.
+"""
 
 from __future__ import annotations
 

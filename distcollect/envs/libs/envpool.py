@@ -27,6 +27,10 @@ from distcollect.util.seeding import spawn_seeds
 class MultiThreadedEnv(LibraryEnv):
     """`num_workers` envs stepped by EnvPool's threads. Discrete actions are indices. It needs the extra `envpool`.
 
+    An env must have one player, and EnvPool's `batch_size` must equal the number of envs. Atari is preprocessed as
+    EnvPool's defaults say. EnvPool ignores `reset(seed=)`, so seeding makes the pool again, with the same options but
+    in the place of any `seed` that you gave. That holds for a pool from `envpool.make` too.
+
     Args:
         num_workers: The number of envs.
         env_name: The id that EnvPool knows the env by, such as "Pong-v5". A leading "ALE/" is dropped.

@@ -39,6 +39,25 @@ _NOT_NUMBERS = (list, tuple, dict, type(None))
 class GymWrapper(ArrayEnv):
     """A built gym or gymnasium env, or vector env, as it is.
 
+    It needs the API of gym 0.26 or gymnasium, and is seeded by `reset(seed=)`, and by `seed()` if it has that. The
+    entries of a Tuple space get the keys "0", "1" and so on. Discrete actions count from 0, whatever the space's
+    `start`. Any space but Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple holds objects.
+
+    An entry of `info` that is numeric at the first reset or step becomes a tensor, with 0 where it is missing. Any
+    other is an object, with None there. If a later value does not fit, the column widens from bool to integer to
+    float64 to objects, for all workers that share batches, with one warning.
+
+    A vector env may be in any auto-reset mode, and takes neither `frame_skip` nor `from_pixels`. In `SAME_STEP` mode,
+    an env's `reset` must not overwrite the object that its `step` returned. What a vector wrapper adds to `info` is
+    recorded under `next`, on the step that ended.
+
+    Two kinds of vector env cannot reset one env alone, and so refuse `max_frames_per_traj`. One is legacy gym's
+    `AsyncVectorEnv` and wrapped vector envs. The other is gymnasium's native and wrapped ones in `NEXT_STEP` mode,
+    EnvPool's included. Those spend a dummy step on each reset, so an env that resets less often overfills its row of
+    frames. Its extra steps are discarded, its last kept step is marked truncated, and its episode goes on under a new
+    id. The episode log still has the whole episode, under the id of its last delivered part. Batches of whole episodes
+    have no such gaps.
+
     Args:
         env: The env.
         categorical_action_encoding: Whether a discrete action's spec is an index, rather than one-hot.
@@ -300,6 +319,8 @@ def _summable(reward: Any) -> Any:
 
 class GymEnv(GymWrapper):
     """The env registered as `name`, made by the backend that `set_gym_backend` pins.
+
+    What `GymWrapper` says of spaces and `info` holds here too.
 
     Args:
         name: The env's id, such as "CartPole-v1" or "ALE/Pong-v5".

@@ -36,7 +36,19 @@ def is_pettingzoo_env(env: Any) -> bool:
 class PettingZooWrapper(LibraryEnv):
     """A built PettingZoo env, parallel or turn-based. Each group of agents gets its own entries, rewards and flags.
 
-    A step of a turn-based env is one move. The env is reset once here, to see whether its `info` has action masks.
+    A step of a turn-based env is one move. It records every agent's observation, and what the move paid to each.
+
+    A group's agents are in the order of `possible_agents`, and need spaces that hold arrays of one shape. Each is paid
+    one number. Only an underscore and a number are taken off a name, so `agent0` is a group of one. A name that batches
+    use gets a suffix, as in "collector_agents".
+
+    An agent that leaves has its final observation once, under `next` and then at the root. After that it has zeros, or
+    the nearest values that its space allows. One that is not born yet counts as terminated. The env is truncated if any
+    of its last agents was, and a collector that cuts an episode truncates every agent that is left.
+
+    An action mask is taken from the observation, or for a Discrete action from `info`, where it must be one numpy array
+    of the right shape. The env is reset once here, to see whether `info` has one. A later `info` without it allows
+    everything.
 
     Args:
         env: The env.
