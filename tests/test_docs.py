@@ -1,32 +1,43 @@
+import os
 import re
 import resource
 import runpy
+import signal
+from unittest import mock
 
 import pytest
 import torch
 
 import distcollect as dc
-from tests.fakes import Const, Count
-from tests.helpers import ROOT, collector
+from tests.helpers import ROOT
+
+
+@pytest.fixture(autouse=True)
+def _undo_what_the_pages_set():
+    handler = signal.getsignal(signal.SIGUSR1)
+    with mock.patch.dict(os.environ):
+        yield
+    signal.signal(signal.SIGUSR1, handler)
+
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+NEED_EXTRAS = {"agents.md"}
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        "docs/getting-started.md",
-        "docs/environments.md",
-        "docs/episodes.md",
-        "docs/normalisation.md",
-        pytest.param("docs/agents.md", marks=pytest.mark.full),
+        pytest.param(page, id=page.name, marks=pytest.mark.full if page.name in NEED_EXTRAS else ())
+        for page in PAGES
+        if page.name != "api.md" and python_blocks(page)  # its blocks are signatures
     ],
 )
 def test_code_blocks_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "__main__"})
+    exec("\n".join(python_blocks(page)), {"__name__": "__main__"})
 
 
 def test_links_within_the_project_lead_somewhere():
@@ -47,17 +58,18 @@ def test_the_reference_is_what_the_signatures_and_docstrings_say():
 
 
 def test_the_manuals_save_keeps_the_last_checkpoint_when_the_disk_is_full():
-    [recipe, _] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reliability.md").read_text(), re.S)
-    with collector("in-process", Count, model := Const(1.0), frames=1) as running:
-        running.requeue_on_signal = lambda save: None
-        exec(recipe, script := {"collector": running, "model": model, "path": "checkpoint.pt", "torch": torch})
-        script["save"]()
-        model.weight.data += 1
-        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
-        try:
-            with pytest.raises((OSError, RuntimeError)):
-                script["save"]()
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert torch.load("checkpoint.pt")["model"]["weight"] == 1
+    [recipe] = python_blocks(ROOT / "docs/reliability.md")
+    exec(recipe, script := {"__name__": "__main__"})
+    saved = script["model"].weight.detach().clone()
+    script["model"].weight.data += 1
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises((OSError, RuntimeError)):
+            script["save"]()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    exec(recipe, resumed := {"__name__": "__main__"})
+    assert torch.equal(resumed["model"].weight, saved)
+    assert "batch" not in resumed  # since the first run delivered them all
