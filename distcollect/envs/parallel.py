@@ -15,7 +15,8 @@ from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.schema import Role, Schema
-from distcollect.envs.batch import Description, EnvBatch
+from distcollect.data.specs import Device
+from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.creator import as_array_env
 from distcollect.envs.processes import EnvProcesses, serve
 from distcollect.loop.actions import select
@@ -59,6 +60,17 @@ class ParallelEnv(EnvBatch):
 
     _shared: Arrays
     _last_infos: list[Info]
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Factory | Sequence[Factory],
+        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        use_buffers: bool = True,
+        *,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_workers, create_env_fn, create_env_kwargs, use_buffers, device=device)
 
     @functools.cached_property
     def _warnings(self) -> SeenWarnings:

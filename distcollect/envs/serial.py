@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from distcollect.data.group import Start
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
+from distcollect.data.specs import Device
 from distcollect.envs.array_env import ArrayEnv, own_arguments
-from distcollect.envs.batch import Description, EnvBatch
+from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.creator import as_array_env
 from distcollect.loop.env import Info
 from distcollect.loop.errors import SpecsChanged, add_place
@@ -38,6 +39,17 @@ class SerialEnv(EnvBatch):
         >>> env.rollout(5)["observation"].shape
         torch.Size([4, 5, 3])
     """
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Factory | Sequence[Factory],
+        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        use_buffers: bool = True,
+        *,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_workers, create_env_fn, create_env_kwargs, use_buffers, device=device)
 
     @functools.cached_property
     def _envs(self) -> list[ArrayEnv]:

@@ -111,7 +111,7 @@ def submitit_delayed_launcher(
         num_jobs: The number of nodes of each collector.
         framework: "rpc" for an `RPCDataCollector`, and "distributed" for the other classes.
         backend: The collectors' `backend`.
-        tcpport: The learner's control port. None picks a free one.
+        tcpport: The one port that nodes call. None picks a free one.
         submitit_main_conf: The job parameters of the main job, in the form of `slurm_kwargs`.
         submitit_collection_conf: The job parameters of the nodes. A collector's `slurm_kwargs` override them.
 

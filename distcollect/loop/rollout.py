@@ -83,10 +83,16 @@ class _StopAtLast(ResetAtEnd):
 
 
 def _collect_until_stopped(ending: _StopAtLast) -> tuple[Arrays, Schema]:
-    stepper, episodes, by_time = Stepper(ending), ending.episodes, []
+    stepper, episodes, rows, chunks = Stepper(ending), ending.episodes, ending.episodes.env.rows, []
     while not ending.has_stopped:
         recording = stepper.collect(random=False)
-        by_time.append((episodes.taken, {key: array.swapaxes(0, 1) for key, array in recording.unpacked().items()}))
+        frames = episodes.taken * rows  # in order of time, and then of row
+        unpacked = recording.unpacked().items()
+        chunks.append((frames, {key: each.swapaxes(0, 1).reshape(frames, *each.shape[2:]) for key, each in unpacked}))
     episodes.env.continue_from(episodes.tape, episodes.taken)
-    arrays = {key: np.ascontiguousarray(end_to_end(by_time, key).swapaxes(0, 1)) for key in by_time[-1][1]}
+    joined = {key: end_to_end(chunks, key) for key in chunks[-1][1]}
+    arrays = {
+        key: each.reshape(len(each) // rows, rows, *each.shape[1:]).swapaxes(0, 1).copy()
+        for key, each in joined.items()
+    }
     return arrays, recording.schema

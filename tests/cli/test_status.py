@@ -113,8 +113,8 @@ def test_the_figures_and_the_nodes(capsys):
         "rate 2,400 frames/s lately, 278 overall",
         "lag 2 versions in the latest batch",
         "returns mean 20, from 10 to 30, in the last 2 episodes",
-        "0 running gpu-a100-rack12-n000 48123456_0 2h05m 1,200 0",
-        "1 pending (Priority) 48123456_1 - 1,200 3",
+        "0 running gpu-a100-rack12-n000 48123456_0 2h05m 1,200 0 0s/0s/0s",
+        "1 pending (Priority) 48123456_1 - 1,200 3 0s/0s/0s",
         f"Logs are {RUN}/<job>_0_log.out",
     } <= set(lines)
     assert any(line.endswith("node 1 was killed") for line in lines)

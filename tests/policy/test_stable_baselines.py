@@ -98,7 +98,7 @@ def test_a_policy_for_dict_observations_needs_its_keys():
 @pytest.mark.parametrize("kind", ["in-process", "dist-sync"])
 @pytest.mark.parametrize("algorithm", ["SAC", "TD3", "PPO"])
 def test_the_manuals_adapter_acts_as_predict_does(algorithm, kind):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/batches.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.S)
     exec(next(block for block in blocks if "class Predict" in block), manual := {"__name__": "__main__"})
     make = partial(gymnasium.make, "Pendulum-v1")  # whose actions are from -2 to 2
     policy = policy_of(algorithm, make())

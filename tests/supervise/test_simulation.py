@@ -64,7 +64,7 @@ def test_a_group_that_ends_every_worker_is_named_and_blames_no_host(nodes, worke
         if isinstance(run.failure, dc.WorkerError):
             assert "It holds task 9." in str(run.failure)
         else:  # a node's own restarts ran out first, and the engine adds what it was running
-            assert "task 9" in run.dispatcher.describe_groups(run.topology.workers_of(run.failure.node))
+            assert "task 9" in run.batches.describe_work(run.topology.workers_of(run.failure.node))
         assert len(run.delivered) == 2 and not warnings(run)
 
 
