@@ -28,7 +28,7 @@ from distcollect.data.keys import FLAGS
 from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
-from distcollect.loop.limits import EpisodeLimits
+from distcollect.loop.options import EpisodeLimits
 from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from distcollect.cli.status_reader import Reading
 from distcollect.report.status import INTERVAL_SECONDS, Sample
-from distcollect.util.text import printable
+from distcollect.util.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from distcollect.report.status import FILE_NAME, FORMAT_VERSION, INTERVAL_SECONDS, Status
-from distcollect.util.text import printable
+from distcollect.util.errors import printable
 
 _SILENT_AFTER_SECONDS = 30.0
 #: How long to wait for the next write when the clocks say that it is overdue, since they may just disagree.

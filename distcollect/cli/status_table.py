@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from distcollect.cli.status_reader import BusySeconds, NodeRow, Reading
-from distcollect.util.text import printable
+from distcollect.util.errors import printable
 
 _EVENTS_SHOWN = 5
 _FEW_NODES = 8

@@ -35,7 +35,7 @@ from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
 from distcollect.learner.run import Run, close_when_dropped
 from distcollect.policy.actor import Policy
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
 from distcollect.util.errors import LaunchError

@@ -29,12 +29,8 @@ class InProcessPlan(Plan):
         is_built = is_env(as_factory(entry))
         if is_built and options.create_env_kwargs:
             raise ValueError("create_env_kwargs needs a factory as create_env_fn, not an env that is already built")
-        return InProcessPlan(
-            entries=[(lambda: entry) if is_built else entry],
-            devices=[[device]],
-            sync=True,
-            collect=options,
-        )
+        factory = (lambda: entry) if is_built else entry
+        return InProcessPlan(entries=[factory], devices=[[device]], sync=True, collect=options)
 
     def make_pool(self, emit: Callable[[Event], None], *, defers_blame: bool) -> InProcessPool:
         return InProcessPool(emit=emit, device=self.devices[0][0])

@@ -159,13 +159,8 @@ class Plan:
 
     def _factories(self) -> tuple[Sequence[EnvCreator | bytes], tuple[int, ...]]:
         """Each entry's factory and kind. A factory is pickled once however many nodes use it, as it is now."""
-        pairs = list(
-            zip(
-                self.entries,
-                one_each("create_env_kwargs", self.collect.create_env_kwargs, len(self.entries)),
-                strict=True,
-            )
-        )
+        keywords = one_each("create_env_kwargs", self.collect.create_env_kwargs, len(self.entries))
+        pairs = list(zip(self.entries, keywords, strict=True))
         creators = [EnvCreator(as_factory(entry), kwargs) for entry, kwargs in pairs]
         if self.link is None:
             return creators, (0,)

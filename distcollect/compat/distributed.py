@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distcollect.compat.versions import private_api
+from distcollect.compat import private_api
 
 _distributed: Any = dist  # its type stubs leave out what is used here
 

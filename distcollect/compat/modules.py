@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from distcollect.compat.versions import private_api
+from distcollect.compat import private_api
 
 
 def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

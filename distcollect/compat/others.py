@@ -1,4 +1,4 @@
-"""CUDA's start, cloudpickle, gym's spaces and submitit."""
+"""CUDA's start, cloudpickle, gym's spaces, submitit, and the classes of libraries that we never import."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from typing import Any
 import cloudpickle
 import torch
 
-from distcollect.compat.versions import private_api
+from distcollect.compat import private_api
+
+
+def is_a(thing: Any, class_name: str, *, library: str = "") -> bool:
+    """Whether `thing` has a class of this name, from a `library` that we need not import."""
+    return any(cls.__name__ == class_name and cls.__module__.startswith(library) for cls in type(thing).__mro__)
 
 
 def when_cuda_starts(function: Callable[[], None]) -> None:

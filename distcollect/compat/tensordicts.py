@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
-from distcollect.compat.versions import private_api
+from distcollect.compat import private_api
 
 
 def unchecked_tensordict(

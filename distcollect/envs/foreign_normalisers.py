@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from distcollect.compat.others import is_a
 from distcollect.data.running_statistics import RunningStatistics
 
 _KINDS = ("VecNorm", "VecNormV2")
@@ -18,7 +19,7 @@ class VecNorms:
 
     def __init__(self, env: Any) -> None:
         modules = list(env.modules()) if isinstance(env, torch.nn.Module) else []
-        found = {kind: [module for module in modules if _is_a(module, kind)] for kind in _KINDS}
+        found = {kind: [module for module in modules if is_a(module, kind, library="torchrl.")] for kind in _KINDS}
         self._transforms = {kind: transforms for kind, transforms in found.items() if transforms}
         self._may_be_empty = bool(self._transforms)
 
@@ -45,7 +46,3 @@ class VecNorms:
                 device = getattr(transform.parent, "device", None)
                 with self._quietly():
                     transform.set_extra_state({name: torch.tensor(own[name], device=device) for name in own} or None)
-
-
-def _is_a(module: Any, kind: str) -> bool:
-    return any(cls.__name__ == kind and cls.__module__.startswith("torchrl.") for cls in type(module).__mro__)

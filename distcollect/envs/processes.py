@@ -30,7 +30,7 @@ from distcollect.loop.errors import FAILURES, EnvProcessLost, blame_env, env_rai
 from distcollect.process import forkserver, shutdown, stacks
 from distcollect.process.descendants import keep_from_forks
 from distcollect.process.devices import dump_result
-from distcollect.process.resources import reserve_descriptors, start_thread
+from distcollect.process.hardware import reserve_descriptors, start_thread
 from distcollect.process.warning_relay import SeenWarnings, Warned, WarningRelay
 from distcollect.shipping.pickling import serialize
 from distcollect.util.errors import WorkerError

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from distcollect.compat.others import is_a
 from distcollect.data.arrays import (
     Arrays,
     Key,
@@ -217,8 +218,7 @@ def _takes_options(env: Any) -> bool:
 
 def _wraps_gym(env: Any) -> bool:
     """Whether this is TorchRL's wrapper of a gym env, which passes the keywords of `reset` on."""
-    classes = type(getattr(env, "base_env", env)).__mro__
-    return any(cls.__name__ == "GymWrapper" and cls.__module__.startswith("torchrl.") for cls in classes)
+    return is_a(getattr(env, "base_env", env), "GymWrapper", library="torchrl.")
 
 
 def _spec_of(env: Any, name: str, *, optional: bool) -> Any:

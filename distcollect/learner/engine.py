@@ -16,8 +16,7 @@ from distcollect.batches.base import Batches, Buffer
 from distcollect.data.fragment import Fragment
 from distcollect.learner.env_calls import EnvCall, EnvCalls
 from distcollect.policy.supply import BuiltPolicies
-from distcollect.report.busy_workers import BusyWorkers
-from distcollect.report.journal import Journal
+from distcollect.report.journal import BusyWorkers, Journal
 from distcollect.supervise.pool import WorkerPool
 from distcollect.transport.messages import (
     Bundle,

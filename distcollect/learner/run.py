@@ -21,8 +21,7 @@ from distcollect.data.exclusion import is_excluded
 from distcollect.data.keys import NEXT_DONE
 from distcollect.learner import checkpoint
 from distcollect.learner.engine import Engine, MakePool
-from distcollect.learner.env_calls import EnvCall, EnvCalls, setting_name
-from distcollect.learner.env_statistics import EnvStatistics
+from distcollect.learner.env_calls import EnvCall, EnvCalls, EnvStatistics, setting_name
 from distcollect.learner.versions import Versions
 from distcollect.policy.supply import BuiltPolicies
 from distcollect.report.episode_log import EpisodeLog

@@ -10,7 +10,7 @@ import numpy as np
 from distcollect.data.arrays import Arrays, Key
 from distcollect.data.widening import end_to_end, form_of
 from distcollect.loop.env import Info, SteppedEnv
-from distcollect.loop.limits import EpisodeLimits
+from distcollect.loop.options import EpisodeLimits
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.tape import Tape
 

@@ -25,8 +25,14 @@ from distcollect.node.bundler import Bundler
 from distcollect.node.call_watch import CallWatch
 from distcollect.process import descendants, forkserver, shutdown
 from distcollect.process.devices import use_device
-from distcollect.process.hardware import PYTHON_VERSION, require_device, share_cpus, share_memory
-from distcollect.process.resources import reserve_descriptors, start_thread
+from distcollect.process.hardware import (
+    PYTHON_VERSION,
+    require_device,
+    reserve_descriptors,
+    share_cpus,
+    share_memory,
+    start_thread,
+)
 from distcollect.process.warning_relay import WarningRelay
 from distcollect.supervise.fleet import Fleet
 from distcollect.supervise.report import unreachable_marker

@@ -19,9 +19,8 @@ from distcollect.policy import values
 from distcollect.policy.actor import Policy
 from distcollect.policy.copying import copy_policy
 from distcollect.policy.entries import MISSING, Path, Step, follow, put
-from distcollect.policy.finder import ModuleFinder
 from distcollect.policy.holdings import Holdings, Variable
-from distcollect.policy.networks import hooks_of
+from distcollect.policy.networks import ModuleFinder, hooks_of
 from distcollect.policy.parts import Parts
 from distcollect.policy.saved_state import SavedState
 from distcollect.policy.supply import BuiltPolicy

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from distcollect.compat.others import as_new_class
-from distcollect.policy.finder import ModuleFinder
+from distcollect.policy.networks import ModuleFinder
 from distcollect.policy.tensors import copies_of_unusual
 from distcollect.shipping.module_pickling import script_tensors, share_tensors
 from distcollect.shipping.pickling import Pickler

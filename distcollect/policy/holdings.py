@@ -23,8 +23,7 @@ from distcollect.data import plain
 from distcollect.policy import networks as nets
 from distcollect.policy.configs import Instance, config_values
 from distcollect.policy.entries import MISSING, Path, Step, entries, follow, items_of
-from distcollect.policy.finder import Format2Finder, ModuleFinder
-from distcollect.policy.networks import Network, Networks, acting_hooks
+from distcollect.policy.networks import Format2Finder, ModuleFinder, Network, Networks, acting_hooks
 from distcollect.policy.parts import NAMESPACES, Part, Parts, has_items, is_standard
 from distcollect.shipping.generators import Generator
 

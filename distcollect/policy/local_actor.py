@@ -15,8 +15,7 @@ from distcollect.compat.modules import has_compiled_parts
 from distcollect.data.arrays import Arrays
 from distcollect.data.keys import IS_INIT
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, asks_for
-from distcollect.policy.finder import ModuleFinder
-from distcollect.policy.networks import Networks, tensors_of
+from distcollect.policy.networks import ModuleFinder, Networks, tensors_of
 from distcollect.policy.parts import Parts
 from distcollect.policy.plain_actor import PlainActor, is_plain
 from distcollect.policy.saved_state import SavedState

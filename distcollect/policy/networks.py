@@ -1,4 +1,4 @@
-"""A policy's networks: the modules and loose parameters that it reaches, and the forward hooks that run with them."""
+"""A policy's networks, which are its modules and loose parameters: finds them, and names their tensors and hooks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from torch import nn
 
 from distcollect.compat.modules import forward_hooks
 from distcollect.policy.bytecode import returns_something
+from distcollect.process.devices import is_gpu_tensor
+from distcollect.shipping.pickling import Walk
 
 Network = nn.Module | nn.Parameter
 #: By the name that the names of their tensors start with. It is empty for the policy itself, and for its only network.
@@ -110,3 +112,30 @@ def _code_of(hook: Any) -> CodeType | None:
     function = getattr(hook, "func", hook)  # that of a partial
     function = function if inspect.isroutine(function) else type(function).__call__
     return getattr(inspect.unwrap(function), "__code__", None)
+
+
+class ModuleFinder(Walk):
+    """Finds the modules and parameters that would travel with an object."""
+
+    def __init__(self, thing: Any) -> None:
+        self.found: dict[int, nn.Module | nn.Parameter] = {}
+        #: All other tensors.
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.gpu_tensors: dict[int, torch.Tensor] = {}
+        super().__init__(thing)
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Module | nn.Parameter):
+            self.found.setdefault(id(obj), obj)
+        elif isinstance(obj, torch.Tensor):
+            self.tensors[id(obj)] = obj
+        if is_gpu_tensor(obj):
+            self.gpu_tensors[id(obj)] = obj
+        return super().persistent_id(obj)
+
+
+class Format2Finder(ModuleFinder):
+    """Finds what checkpoints of formats 1 and 2 hold, in order: nothing behind a `TensorDictModule`'s function."""
+
+    def reduce_wrapper(self, obj: Any) -> None:
+        return None

@@ -16,6 +16,7 @@ import torch
 from tensordict import TensorDictBase
 
 from distcollect.compat.modules import has_compiled_parts
+from distcollect.compat.others import is_a
 from distcollect.compat.tensordicts import call_with_lazy_entries, only_calls_its_module
 from distcollect.data.arrays import (
     Arrays,
@@ -187,15 +188,11 @@ class TensorDictActor(Actor):
         """
         draws: dict[Key, Callable[[torch.Tensor], torch.Tensor]] = {}
         for module in self._modules:
-            if _is_a(module, "ConsistentDropoutModule"):
+            if is_a(module, "ConsistentDropoutModule"):
                 draws[_in_key(module, 1)] = _dropout_mask(module.consistent_dropout)
-            elif _is_a(module, "TensorDictModule") and _is_a(module.module, "gSDEModule"):
+            elif is_a(module, "TensorDictModule") and is_a(module.module, "gSDEModule"):
                 draws[_in_key(module, 2)] = torch.randn_like
         return draws
-
-
-def _is_a(thing: Any, class_name: str) -> bool:
-    return any(cls.__name__ == class_name for cls in type(thing).__mro__)
 
 
 def _in_key(module: Any, place: int) -> Key:

@@ -1,15 +1,19 @@
-"""What this process may compute on: its CPUs, its devices, and its share of the job's memory."""
+"""What this process may use: CPUs, devices, its share of the job's memory, threads and open files."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from distcollect.util.errors import LaunchError
 
 _SHARERS = "DISTCOLLECT_MEMORY_SHARERS"
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -89,3 +93,32 @@ def _read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text()
     return ""
+
+
+def start_thread(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise LaunchError(
+            f"cannot start a thread on {os.uname().nodename} ({error}): "
+            "raise `ulimit -u`, or `ulimit -v` if that is set, or use fewer nodes",
+            stage="control plane",
+        ) from None
+
+
+def reserve_descriptors(*, needed: int, wanted: int, purpose: str, otherwise: str = "") -> None:
+    """Raise the soft limit on open files so that `wanted` more fit, or refuse if not even `needed` more can.
+
+    gloo aborts the whole process when it cannot open a socket, so this is settled before any node connects.
+    `otherwise` is what the user can do instead of raising the hard limit.
+    """
+    in_use = len(os.listdir("/proc/self/fd"))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if in_use + needed > hard:
+        raise LaunchError(
+            f"{purpose} need {in_use + needed} open files in this process on {os.uname().nodename}, "
+            f"but its hard limit is {hard}: raise `ulimit -n`{otherwise and f', or {otherwise}'}",
+            stage="control plane",
+        )
+    if in_use + wanted > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(in_use + wanted, hard), hard))

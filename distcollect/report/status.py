@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.report.journal import Entry
 from distcollect.transport.listener import Credentials
 from distcollect.util import private_folder

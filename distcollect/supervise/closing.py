@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from distcollect.process import shutdown
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.supervise.peer import Peer
 from distcollect.supervise.vocabulary import Cancel, LaunchId, Submit
 from distcollect.transport.messages import Closed, Closing, Notice

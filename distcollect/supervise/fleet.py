@@ -18,8 +18,7 @@ from distcollect.launch import slurm
 from distcollect.launch.base import Job, Launcher, State, TooManyJobs
 from distcollect.launch.first_jobs import start_first_jobs
 from distcollect.launch.watcher import JobWatcher
-from distcollect.process.hardware import PYTHON_VERSION
-from distcollect.process.resources import reserve_descriptors, start_thread
+from distcollect.process.hardware import PYTHON_VERSION, reserve_descriptors, start_thread
 from distcollect.supervise import report
 from distcollect.supervise import vocabulary as v
 from distcollect.supervise.call_limits import CallLimits

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.util import private_folder
-from distcollect.util.text import printable
+from distcollect.util.errors import printable
 
 _INTERVAL_SECONDS = 1.0
 #: At each look, a node may show this many lines. Of any more, the oldest are skipped.

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.transport.channel import STALLED, Channel
 from distcollect.transport.control import Control, TooLarge
 from distcollect.transport.links.base import LinkSettings

@@ -29,7 +29,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from distcollect.process.descendants import keep_from_forks
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.transport import messages
 from distcollect.transport.seal import Keys
 from distcollect.transport.stream import SealedStream, Stream

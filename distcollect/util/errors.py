@@ -1,4 +1,4 @@
-"""The exceptions that distcollect adds to Python's own."""
+"""The exceptions that distcollect adds to Python's own, and how errors and other processes' text are shown."""
 
 from __future__ import annotations
 
@@ -107,3 +107,8 @@ def describe_failure(error: BaseException | None) -> str | None:
     if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
         return None
     return f"{type(error).__name__}: {summary(error)}" if str(error) else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written out as escapes, so that it cannot drive a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text.expandtabs(4))

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
+from distcollect.compat import WORKING_VERSIONS
 from distcollect.compat.others import as_new_class, reduce_function_by_value
 from distcollect.compat.tensordicts import call_with_lazy_entries, only_calls_its_module, unchecked_tensordict
-from distcollect.compat.versions import WORKING_VERSIONS
 from tests.fakes import Count
 from tests.helpers import ROOT, assert_equal, collector, workers_alive
 

@@ -12,9 +12,6 @@ from distcollect.envs.native import import_extra
 class BraxEnv(JaxEnv):
     """A batch of Brax envs. It needs the extra `brax`.
 
-    It runs under `jit` and `vmap`, and compiling can take minutes. A reset computes a start for the whole batch, from
-    one key that is split each time.
-
     Args:
         name: The name that Brax knows the env by, such as "ant".
         batch_size: The dimensions of the batch, such as `(64,)`. By default there is a single env.

@@ -17,8 +17,6 @@ from distcollect.loop.tape import Tape
 class DMControlEnv(LibraryEnv):
     """One task of the DeepMind Control Suite. It needs the extra `dm-control`.
 
-    A seed goes to the task's generator, and a time limit counts as truncation.
-
     Args:
         domain: The body, such as "cartpole".
         task: What it is to do, such as "swingup".

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distcollect.compat.others import is_a
 from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.spec_trees import batched
@@ -27,10 +28,6 @@ from distcollect.util.seeding import spawn_seeds
 
 class MultiThreadedEnv(LibraryEnv):
     """`num_workers` envs stepped by EnvPool's threads. Discrete actions are indices. It needs the extra `envpool`.
-
-    An env must have one player, and EnvPool's `batch_size` must equal the number of envs. Atari is preprocessed as
-    EnvPool's defaults say. EnvPool ignores `reset(seed=)`, so seeding makes the pool again, with the same options but
-    in the place of any `seed` that you gave. That holds for a pool from `envpool.make` too.
 
     Args:
         num_workers: The number of envs.
@@ -177,7 +174,7 @@ def check_pool(config: Any) -> None:
 
 def is_pool(env: Any) -> bool:
     """Whether `envpool.make` returned this object."""
-    return any(cls.__name__ == "EnvPoolMixin" for cls in type(env).__mro__)
+    return is_a(env, "EnvPoolMixin")
 
 
 def with_new_seeds(env: Any, seeds: list[int]) -> Any:

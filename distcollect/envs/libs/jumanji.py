@@ -25,9 +25,6 @@ from distcollect.envs.native import import_extra
 class JumanjiEnv(JaxEnv):
     """A batch of Jumanji envs. It needs the extra `jumanji`.
 
-    It is compiled and seeded as a `BraxEnv` is. Each env must have one reward. An episode that ends only because of the
-    env's `time_limit` is truncated.
-
     Args:
         name: The id that Jumanji knows the env by, such as "Snake-v1".
         batch_size: The dimensions of the batch, such as `(64,)`. By default there is a single env.

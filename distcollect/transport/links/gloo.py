@@ -20,14 +20,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from distcollect.compat import private_api
 from distcollect.compat.distributed import gloo_device, gloo_group, gloo_options
-from distcollect.compat.versions import private_api
 from distcollect.transport.control import Control
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
 from distcollect.transport.links.descriptors import call_deaf
-from distcollect.transport.links.relay import Relay
 from distcollect.transport.links.set_up import set_up
+from distcollect.transport.links.streams import Relay
 from distcollect.transport.seal import RECORD_BYTES, BrokenSeal
 from distcollect.transport.stream import SealedStream, Stream, read_exactly
 

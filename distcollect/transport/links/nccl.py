@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from distcollect.compat.distributed import nccl_group, nccl_options
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import FOREVER, Link, LinkSettings
 from distcollect.transport.links.set_up import ControlStore, set_up

@@ -25,15 +25,14 @@ import numpy as np
 import torch
 import torch.distributed.rpc as rpc
 
+from distcollect.compat import private_api
 from distcollect.compat.distributed import RpcAgent, rpc_is_in_use
-from distcollect.compat.versions import private_api
 from distcollect.transport.control import Control
 from distcollect.transport.links import descriptors
 from distcollect.transport.links.base import Link, LinkSettings
 from distcollect.transport.links.descriptors import call_deaf
-from distcollect.transport.links.relay import Relay
 from distcollect.transport.links.set_up import set_up
-from distcollect.transport.links.streams import hear_rendezvous
+from distcollect.transport.links.streams import Relay, hear_rendezvous
 from distcollect.transport.messages import Rendezvous
 from distcollect.transport.seal import BrokenSeal
 from distcollect.transport.stream import Stream, read_exactly

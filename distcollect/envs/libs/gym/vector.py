@@ -11,16 +11,8 @@ from distcollect.data.group import Start
 from distcollect.envs.array_env import invoke, own_arguments, refusal
 from distcollect.envs.infos import plain_info, plain_infos
 from distcollect.envs.libs.envpool import check_pool, is_pool, with_new_seeds
-from distcollect.envs.libs.gym import spaces
+from distcollect.envs.libs.gym import layers, spaces
 from distcollect.envs.libs.gym.info import InfoRecorder, row_info
-from distcollect.envs.libs.gym.layers import (
-    call_seed_methods,
-    call_seed_methods_inside,
-    has_remote_envs,
-    holder_of,
-    inner_envs,
-    remote_envs_have,
-)
 from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
@@ -114,7 +106,7 @@ class VectorDriver:
         if not self._has_been_reset:  # a reset mask needs an observation of the other envs
             _reset(self._env, seed=seeds)
             self._has_been_reset = True
-        call_seed_methods_inside(core, seeds)
+        layers.call_seed_methods_inside(core, seeds)
         for i in everyone:
             options = starts[i].options if i < len(starts) else None
             mask = {"reset_mask": np.equal(everyone, i)}
@@ -123,20 +115,20 @@ class VectorDriver:
     def _reset_all(self, seeds: Any) -> Any:
         core = self._env.unwrapped
         if isinstance(seeds, list):
-            call_seed_methods_inside(core, seeds)
+            layers.call_seed_methods_inside(core, seeds)
         elif isinstance(seeds, int):
-            call_seed_methods(core, seeds)
+            layers.call_seed_methods(core, seeds)
         return _reset(self._env, seed=seeds)
 
     def call_each(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """The result of each env inside the vector env, or None if only the vector env or its wrappers can answer."""
         core = self._env.unwrapped
-        if holders := [holder_of(env, name) for env in inner_envs(core)]:
+        if holders := [layers.holder_of(env, name) for env in layers.inner_envs(core)]:
             if not any(hasattr(holder, name) for holder in holders):
                 return None
             if args or kwargs:  # its own `call` would give the same objects to all of its envs
                 return [invoke(holder, name, *own_arguments(args, kwargs)) for holder in holders]
-        if not hasattr(core, "call") or (has_remote_envs(core) and not remote_envs_have(core, name)):
+        if not hasattr(core, "call") or (layers.has_remote_envs(core) and not layers.remote_envs_have(core, name)):
             return None
         return list(core.call(name, *args, **kwargs))
 

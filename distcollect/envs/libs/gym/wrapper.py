@@ -47,17 +47,6 @@ class GymWrapper(NativeEnv):
     other is an object, with None there. If a later value does not fit, the column widens from bool to integer to
     float64 to objects, for all workers that share batches, with one warning.
 
-    A vector env may be in any auto-reset mode, and takes neither `frame_skip` nor `from_pixels`. In `SAME_STEP` mode,
-    an env's `reset` must not overwrite the object that its `step` returned. What a vector wrapper adds to `info` is
-    recorded under `next`, on the step that ended.
-
-    Two kinds of vector env cannot reset one env alone, and so refuse `max_frames_per_traj`. One is legacy gym's
-    `AsyncVectorEnv` and wrapped vector envs. The other is gymnasium's native and wrapped ones in `NEXT_STEP` mode,
-    EnvPool's included. Those spend a dummy step on each reset, so an env that resets less often overfills its row of
-    frames. Its extra steps are discarded, its last kept step is marked truncated, and its episode goes on under a new
-    id. The episode log still has the whole episode, under the id of its last delivered part. Batches of whole episodes
-    have no such gaps.
-
     Args:
         env: The env.
         categorical_action_encoding: Whether a discrete action's spec is an index, rather than one-hot.

@@ -41,15 +41,7 @@ class PettingZooWrapper(LibraryEnv):
 
     A group's agents are in the order of `possible_agents`, and need spaces that hold arrays of one shape. Each is paid
     one number. Only an underscore and a number are taken off a name, so `agent0` is a group of one. A name that batches
-    use gets a suffix, as in "collector_agents".
-
-    An agent that leaves has its final observation once, under `next` and then at the root. After that it has zeros, or
-    the nearest values that its space allows. One that is not born yet counts as terminated. The env is truncated if any
-    of its last agents was, and a collector that cuts an episode truncates every agent that is left.
-
-    An action mask is taken from the observation, or for a Discrete action from `info`, where it must be one numpy array
-    of the right shape. The env is reset once here, to see whether `info` has one. A later `info` without it allows
-    everything.
+    use gets a suffix, as in "collector_agents". The env is reset once here, to see whether its `info` has action masks.
 
     Args:
         env: The env.
