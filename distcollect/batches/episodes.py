@@ -85,9 +85,15 @@ class EpisodeBatches(Batches[GroupBuffer]):
         super().__init__(topology=topology, options=options, workers=workers)
         assert options.trajs_per_batch is not None
         self._tasks = Tasks(options.tasks, batch_size=options.trajs_per_batch, in_rounds=starts is not None)
-        self._planner, self._starts = EpisodePlanner(self._tasks, options), starts
+        self._starts = starts
         self._losses = GroupLosses(max_restarts=workers.max_restarts)
         self.may_be_endless = options.max_frames_per_traj is None
+        #: The batches that have been drawn and not delivered, oldest first, and how many of them have been planned.
+        self._drawn: collections.deque[TaskBatch] = collections.deque()
+        self._planned_count = 0
+        self._has_run_out = False
+        #: What went wrong while drawing ahead. It is raised once the batches before it have been delivered.
+        self._error: Exception | None = None
         self._planned: list[GroupedBatch] = []
         self._begun: dict[int, GroupedBatch] = {}  # by pending batch, until its groups have arrived
 
@@ -104,15 +110,42 @@ class EpisodeBatches(Batches[GroupBuffer]):
         return max(0, -((progress.next_task_id - tasks) // self._tasks.batch_size))
 
     def has_another_batch(self) -> bool:
-        return self._planner.has_another_batch()
+        if not self._drawn:
+            self._draw()
+        if not self._drawn and self._error is not None:
+            raise self._error
+        return bool(self._drawn)
+
+    def _draw(self) -> bool:
+        try:
+            batch = None if self._has_run_out else self._tasks.draw()
+        except Exception as error:
+            batch, self._error = None, error
+        self._has_run_out = batch is None
+        if batch is not None:
+            self._drawn.append(batch)
+        return batch is not None
 
     def plan(self, progress: Progress) -> None:
+        """Tasks are drawn no earlier than the workers can use them."""
         group_size = math.prod(next(iter(self.env_sizes.values())))
-        window = self.scheduler.window_for_groups(
-            groups_per_batch=-(-self._tasks.batch_size // group_size),
-            workers=self.nodes * self.topology.workers_per_node,
+        groups_per_batch, workers = (
+            -(-self._tasks.batch_size // group_size),
+            self.nodes * self.topology.workers_per_node,
         )
-        self._planned += self._planner.batches_to_begin(frames=progress.frames, window=window, group_size=group_size)
+        window = self.scheduler.window_for_groups(groups_per_batch=groups_per_batch, workers=workers)
+        if random := progress.frames < (self.options.init_random_frames or 0):
+            window = 1  # whether the next batch is random too depends on the length of this one
+        frames_left = math.inf if self.total_frames is None else self.total_frames - progress.frames
+        while len(self._drawn) < window and sum(map(len, self._drawn)) < frames_left and self._draw():
+            pass
+        for tasks in list(self._drawn)[self._planned_count :]:
+            # Groups are numbered by their tasks, so that a resumed run goes on with the same numbers.
+            first = tasks.first_task // self._tasks.batch_size * groups_per_batch
+            self._planned.append(
+                GroupedBatch(tasks=tasks, groups=tasks.groups(group_size), first_group=first, random=random)
+            )
+        self._planned_count = len(self._drawn)
 
     def request(self, version: int) -> None:
         self.scheduler.request(version)
@@ -163,8 +196,13 @@ class EpisodeBatches(Batches[GroupBuffer]):
     def new_buffer(self, memory: Recycler) -> GroupBuffer:
         return GroupBuffer(memory)
 
+    def take_oldest_tasks(self) -> TaskBatch:
+        """Those of the batch that is being delivered."""
+        self._planned_count -= 1
+        return self._drawn.popleft()
+
     def finish(self, buffer: GroupBuffer, progress: Progress, log: EpisodeLog) -> tuple[Arrays, Progress]:
-        tasks = self._planner.pop()
+        tasks = self.take_oldest_tasks()
         arrays = buffer.finish(tasks, first_traj_id=progress.next_traj_id)
         log.add_episodes(arrays, buffer.sources)
         if self._starts is not None:
@@ -229,58 +267,3 @@ class GroupedBatch:
     #: The number of its first group in the run, or in its round.
     first_group: int
     random: bool
-
-
-class EpisodePlanner:
-    """Draws tasks in the user's thread, and no earlier than the workers can use them."""
-
-    def __init__(self, tasks: Tasks, options: CollectOptions) -> None:
-        self.tasks, self._total_frames = tasks, options.total_frames
-        self._init_random_frames = options.init_random_frames or 0
-        #: The batches that have been drawn and not delivered, oldest first, and how many of them have begun.
-        self._drawn: collections.deque[TaskBatch] = collections.deque()
-        self._begun = 0
-        self._has_run_out = False
-        #: What went wrong while drawing ahead. It is raised once the batches before it have been delivered.
-        self._error: Exception | None = None
-
-    def has_another_batch(self) -> bool:
-        if not self._drawn:
-            self._draw()
-        if not self._drawn and self._error is not None:
-            raise self._error
-        return bool(self._drawn)
-
-    def _draw(self) -> bool:
-        try:
-            batch = None if self._has_run_out else self.tasks.draw()
-        except Exception as error:
-            batch, self._error = None, error
-        self._has_run_out = batch is None
-        if batch is not None:
-            self._drawn.append(batch)
-        return batch is not None
-
-    def batches_to_begin(self, *, frames: int, window: int, group_size: int) -> list[GroupedBatch]:
-        """The batches that bring those under way up to `window`, after `frames` have been delivered."""
-        random = frames < self._init_random_frames
-        if random:  # whether the next batch is random too depends on the length of this one
-            window = 1
-        while len(self._drawn) < window and not self._surely_reaches_total(frames) and self._draw():
-            pass
-        new, self._begun = list(self._drawn)[self._begun :], len(self._drawn)
-        return [self._grouped(tasks, group_size=group_size, random=random) for tasks in new]
-
-    def _grouped(self, tasks: TaskBatch, *, group_size: int, random: bool) -> GroupedBatch:
-        # Groups are numbered by their tasks, so that a resumed run goes on with the same numbers.
-        size = self.tasks.batch_size
-        first_group = tasks.first_task // size * -(-size // group_size)
-        return GroupedBatch(tasks=tasks, groups=tasks.groups(group_size), first_group=first_group, random=random)
-
-    def _surely_reaches_total(self, frames: int) -> bool:
-        return self._total_frames is not None and frames + sum(map(len, self._drawn)) >= self._total_frames
-
-    def pop(self) -> TaskBatch:
-        """The tasks of the batch that is being delivered."""
-        self._begun -= 1
-        return self._drawn.popleft()

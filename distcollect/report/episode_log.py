@@ -201,7 +201,7 @@ class EpisodeLog:
                 self._unfinished[source.worker] = unfinished, place
                 if source.cuts:
                     is_cut[stretch.start + place].flat[source.cuts] = True
-        played = {slot: source.played for slot, source in sources.items() if source.played is not None}
+        played = {slot: source.played for slot, source in sorted(sources.items()) if source.played is not None}
         if played:
             done = done.copy()
             done[list(played)] = False

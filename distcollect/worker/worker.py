@@ -121,9 +121,8 @@ class Worker:
 
     def _learned_statistics(self) -> bytes | None:
         """What the env's wrappers have learnt since the factory made them. None if they are absent or frozen."""
-        if not self._statistics_as_built or are_equal(
-            present := self._env.running_statistics(), self._statistics_as_built
-        ):
+        as_built = self._statistics_as_built
+        if not as_built or are_equal(present := self._env.running_statistics(), as_built):
             return None
         if self._spec.options.is_evaluation:
             raise ValueError(

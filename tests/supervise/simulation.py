@@ -199,7 +199,7 @@ class Simulation:
             slots = self.slots.pop(batch.number)
             assert sorted(slots) == list(range(self.setting.groups or len(batch.team.slots)))
             if self.setting.groups:
-                self.batches._planner.pop()  # as `finish` does
+                self.batches.take_oldest_tasks()  # as `finish` does
             assert self.setting.lag is None or self.version - batch.version <= self.setting.lag
             self.delivered.append(slots)
             self.waits.append(self.now - self.asked_at)
