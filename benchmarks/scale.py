@@ -1,4 +1,10 @@
-"""What many workers cost one learner: python -m benchmarks.scale [NAME ...], on an otherwise idle machine."""
+"""What many workers cost one learner: python -m benchmarks.scale [NAME ...], on an otherwise idle machine.
+
+The real workers are 16 nodes of 16, with envs that sleep. Elsewhere a fragment has 32 CartPole steps. The 1,024
+replayed workers are 32 nodes of 32, and each sends every 100 ms. Their nodes have real links, heartbeats and bundles,
+but answer each credit with a recorded fragment. The learner has one core and those nodes have the other, unless a
+figure says otherwise. It only takes batches, and trains on none.
+"""
 
 import contextlib
 import dataclasses
@@ -14,10 +20,10 @@ import distcollect as dc
 from benchmarks.costs import Synthetic
 from benchmarks.measure import batches, rate, ratios, spread
 from distcollect.node import program as node
-from distcollect.node.endpoint import WorkerEndpoint
 from distcollect.process import forkserver
 from distcollect.transport.messages import Collect, Joined
 from distcollect.util.memory import Recycler
+from distcollect.worker.worker import Worker
 
 ROUNDS, STEPS = 5, 32
 
@@ -65,7 +71,7 @@ class Replay:
 
     def __init__(self, spec, emit, seconds):
         self._emit, self._seconds, self._batch, self._previous, recorded = emit, seconds, None, {}, []
-        worker = WorkerEndpoint(dataclasses.replace(spec, workers=spec.workers[:1]), recorded.append, Recycler().take)
+        worker = Worker(dataclasses.replace(spec, workers=spec.workers[:1]), recorded.append, Recycler().take)
         for serial in range(1 + len(spec.workers)):
             worker.send(Collect(worker=0, serial=serial, random=False, seeds=None))
         joined, first, *fragments = recorded

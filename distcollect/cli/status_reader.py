@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from distcollect.report.status import FILE_NAME, FORMAT_VERSION, INTERVAL_SECONDS, Status
-from distcollect.util.text import printable
+from distcollect.util.errors import printable
 
 _SILENT_AFTER_SECONDS = 30.0
 #: How long to wait for the next write when the clocks say that it is overdue, since they may just disagree.
@@ -43,8 +43,7 @@ class NodeRow:
     seconds_left: float | None
     log: str | None
     restarts: int
-    #: None in the status of a run that an earlier version made.
-    busy_seconds: BusySeconds | None = None
+    busy_seconds: BusySeconds
 
 
 @dataclass(frozen=True, kw_only=True)

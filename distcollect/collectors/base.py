@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
 import time
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from signal import SIGUSR1
 from typing import Any, TypeVar
 
-import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from distcollect.collectors.plan import NodeSpecs, Plan
+from distcollect.collectors.plan import Plan
 from distcollect.collectors.requeue import RequeueOnSignal
-from distcollect.learner.engine import Engine, MakePool
-from distcollect.learner.env_calls import EnvCall, setting_name
-from distcollect.learner.run import OutOfTasks, Run, TimedOut
-from distcollect.learner.versions import Versions
+from distcollect.learner.run import OutOfTasks, TimedOut, close_when_dropped
 from distcollect.loop.random_actions import RandomPolicy
-from distcollect.policy.supply import BuiltPolicies, WeightSupply
 from distcollect.util import checks
 
 Self = TypeVar("Self", bound="BaseCollector")
@@ -43,68 +34,22 @@ class BaseCollector:
         run_dir: The folder with this run's status, job files and node logs, if it has nodes.
     """
 
-    run_dir: Path | None = None
-
-    def __init__(self, *, plan: Plan, make_pool: MakePool) -> None:
-        # Tensors that are made in inference mode cannot be written outside it, as a worker in this process would.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            self._start(plan=plan, make_pool=make_pool)
-
-    def _start(self, *, plan: Plan, make_pool: MakePool) -> None:
-        policy, settings = plan.collect.policy, plan.batch_settings()
-        self.frames_per_batch: int | None = settings.frames_per_batch
-        self.trajs_per_batch: int | None = settings.trajs_per_batch
-        self.total_frames: int = -1 if settings.total_frames is None else settings.total_frames
-        has_factory, built = plan.collect.policy_factory is not None, BuiltPolicies()
-        source = plan.weights_source()
-        supply = WeightSupply(source=source, built=built if has_factory else None)
-        acts_randomly = not has_factory and (policy is None or isinstance(policy, RandomPolicy))
-        self._pushes_change_nothing = supply.is_empty and not acts_randomly
-        self._is_sync = plan.topology.nodes_share_batches
-        self._specs = NodeSpecs(plan=plan, policy=plan.workers_policy(source))
+    def __init__(self, plan: Plan) -> None:
         self._requeue: RequeueOnSignal | None = None
-        self._engine = Engine(
-            make_pool=make_pool,
-            topology=self._specs.topology,
-            spec=self._specs.common,
-            policies=built,
-            max_lag=plan.max_lag,
-            max_restarts=plan.workers.max_restarts,
-            pin_memory=settings.storing_device.type == "cuda",
-        )
-        self._run = Run(
-            engine=self._engine,
-            versions=Versions(supply=supply, rule=plan.push_rule),
-            topology=self._specs.topology,
-            settings=settings,
-            tasks=plan.tasks(),
-            min_nodes=plan.min_nodes or len(plan.entries),
-            seed=self._specs.seed,
-            rank=plan.rank,
-        )
-        weakref.finalize(self, _close_dropped, self._run, os.getpid())
-        with self._or_shut_down():
-            self._launch(len(plan.entries))
-            self._engine.raise_if_ended()
-
-    def _launch(self, count: int) -> None:
-        first = self._engine.dispatcher.nodes
-        self._engine.add_nodes([self._specs.of(node) for node in range(first, first + count)])
-
-    @contextlib.contextmanager
-    def _or_shut_down(self) -> Iterator[None]:
-        try:
-            yield
-        except (TimedOut, OutOfTasks):
-            raise
-        except BaseException as error:
-            self._run.close(error)
-            raise
+        self._run = plan.start()
+        close_when_dropped(self, self._run.close)
+        options, self._is_sync = plan.collect, plan.sync
+        self.frames_per_batch: int | None = options.frames_per_batch
+        self.trajs_per_batch: int | None = options.trajs_per_batch
+        self.total_frames: int = -1 if self._run.total_frames is None else self._run.total_frames
+        self.run_dir: Path | None = self._run.folder
+        acts_randomly = options.policy_factory is None and isinstance(options.policy, RandomPolicy | None)
+        self._pushes_change_nothing = self._run.versions.are_empty and not acts_randomly
 
     @property
     def num_workers(self) -> int:
         """The number of entries in `create_env_fn`, with those that `add_nodes` added."""
-        return self._engine.dispatcher.nodes
+        return self._run.nodes
 
     @property
     def policy_version(self) -> int:
@@ -131,7 +76,7 @@ class BaseCollector:
         except StopIteration:
             return None
         except TimedOut:
-            awaited = self._engine.describe_wait()
+            awaited = self._run.describe_wait()
             raise TimeoutError(f"no batch came within timeout={seconds:g} s: {awaited}") from None
 
     def _next_batch(self, *, deadline: float) -> TensorDictBase:
@@ -145,8 +90,7 @@ class BaseCollector:
                     self._requeue.carry_out(shutdown=self.shutdown)
                 pause_at = min(deadline, time.monotonic() + _SIGNAL_CHECK_SECONDS)
             try:
-                with self._or_shut_down():
-                    batch = self._run.collect(deadline=pause_at)
+                batch = self._run.collect(deadline=pause_at)
             except TimedOut:
                 if pause_at == deadline:
                     raise
@@ -158,11 +102,7 @@ class BaseCollector:
 
     def __len__(self) -> int:
         """The number of batches in the whole run, those before a resume included."""
-        if (left := self._run.batches_left()) is None:
-            if self.trajs_per_batch is not None:
-                raise TypeError("a collector of whole episodes has a length only if its tasks have one")
-            raise TypeError("an endless collector has no length: set total_frames")
-        return self._run.progress.batches + left
+        return self._run.length()
 
     def __bool__(self) -> bool:
         return True
@@ -179,6 +119,15 @@ class BaseCollector:
 
         It also happens at the end of iteration, at the end of a `with` block, on an error or Ctrl-C during a wait for
         a batch, when the collector is dropped, and at exit.
+
+        Each worker is interrupted and closes its envs. It then waits up to 10 s for its threads, runs its `atexit` and
+        `weakref.finalize` handlers, flushes its open files, and closes those of `gzip`, `bz2`, `lzma` and `zipfile`.
+        A `close()` is cut short after 30 s, and a worker that is frozen or stuck in C is ended after 2 s, each with a
+        warning. Ctrl-C ends the wait.
+
+        A worker that retires or is replaced gets the same wait while the others go on. Its replacement starts after
+        that, unless it is a new SLURM job. A cancelled or preempted job has SLURM's `KillWait` instead, and a local
+        worker whose learner is killed has no time.
         """
         self._run.close()
 
@@ -187,11 +136,20 @@ class BaseCollector:
     ) -> None:
         """Push the weights: take a snapshot, which becomes the next version when the next batch is asked for.
 
+        Weights that you pass take the place of that batch's automatic push. The state dict of a module fits the same
+        module under `torch.compile`, and the reverse. Sparse, nested, quantized and strided tensors are all pushed, and
+        one on the meta device gets values only from a push that has them.
+
+        With a `policy_factory`, names and shapes can be checked only once a worker has joined, so an earlier misfit
+        ends the run at the next batch. A push that is not strict may name any tensor of the built policy. If `policy`
+        is None, a strict one must name all the built policy's parameters.
+
         Args:
             weights: A module, a state dict or a TensorDict to copy. None copies the policy's own weights. The plain
-                values that the script has changed, such as an exploration rate, go with them.
+                values that the script has changed, such as an exploration rate, go with them. A strict push takes
+                the buffers and other networks that a state dict leaves out from the policy itself.
             strict: Whether `weights` must name every tensor of `policy`. With False the others keep their last pushed
-                value. Unknown names are always refused.
+                value, so partial pushes add up. Unknown names are always refused.
         """
         if self._pushes_change_nothing and weights is None:
             warnings.warn(
@@ -202,6 +160,8 @@ class BaseCollector:
 
     def set_seed(self, seed: int) -> int:
         """Seed every env and the policy's sampling, before the first batch. Returns `seed`.
+
+        Unlike the constructor's `seed`, it comes too late for the random numbers that a factory uses.
 
         Args:
             seed: A whole number of at least 0.
@@ -224,6 +184,11 @@ class BaseCollector:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before the first batch. The workers get the saved weights, and your own policy is left alone.
 
+        The saved plain values and modes apply too, and the saved seed replaces `seed`. A finished warm-up is skipped,
+        and whole episodes go on with the next task. If a delivered task has changed, that is an error where `tasks`
+        has a length, and a warning otherwise. A checkpoint is refused if its weights do not fit, if whole batches
+        cannot lead from it to `total_frames`, or if its format is newer than 3.
+
         Args:
             state_dict: What `state_dict()` returned, from a collector of any class and with any number of nodes.
         """
@@ -236,6 +201,9 @@ class BaseCollector:
         After the signal, as soon as the script is in `next()`, the collector calls `save()`, shuts down, requeues this
         SLURM job and exits. Outside a job it saves and exits. Call this from the main thread.
 
+        If the last batch has been delivered, the loop simply ends. The handler stays after the run, so a late signal
+        does not kill a script that is writing its results.
+
         Args:
             save: Writes a checkpoint that includes `state_dict()`. It takes no arguments.
             signal: The signal that the job asks for, as `#SBATCH --signal=B:USR1@120` does.
@@ -245,50 +213,51 @@ class BaseCollector:
     def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every running env between fragments: one result for each.
 
-        An exception in that method is raised as a `WorkerError`, and leaves the collector running.
+        The call goes through wrappers, and waits for the fragments that workers have already been asked for. Each env
+        gets its own copy of the arguments, and a natively batched one counts once. An exception in that method is
+        raised as a `WorkerError`, and leaves the collector running.
 
         Args:
             name: The method or attribute.
             *args: The method's arguments.
             **kwargs: Its keyword arguments.
         """
-        return self._call("call_env", name, args, kwargs, lasts=False)
+        return self._run.call(name, args, kwargs, lasts=False)
 
     def configure_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """A `call_env` that lasts, as for a curriculum: one result for each running env.
 
         The latest call of each name is repeated on replacements and added nodes before their first step, in the order
         of use, and is saved in `state_dict()` for a resume. The name includes the call's keywords, and the first
-        argument of `set_wrapper_attr`, `set_attr` and `call`. A call that raises is not kept.
+        argument of `set_wrapper_attr`, `set_attr` and `call`. So give a setter of several things keywords, as in
+        `tune(gravity=20.0)`. A call that raises is not kept. The method must not reset or step the env.
 
         Args:
             name: The method.
             *args: The method's arguments.
             **kwargs: Its keyword arguments.
         """
-        return self._call("configure_env", name, args, kwargs, lasts=True)
-
-    def _call(self, method: str, name: str, args: Any, kwargs: Any, *, lasts: bool) -> list[Any]:
-        call = EnvCall.of((name, args, kwargs), what=method, lasts=lasts)
-        with self._or_shut_down():
-            replies = self._run.call(setting_name(name, args, kwargs), call, lasts=lasts)
-        return self._run.results(f"{method}({name!r})", replies)
+        return self._run.call(name, args, kwargs, lasts=True)
 
     def pop_episodes(self) -> list[dict[str, Any]]:
         """A dict for each trajectory that has ended in the delivered batches since the last call, oldest first.
 
-        The newest 10,000 are kept, or a whole batch's if that is more.
+        The newest 10,000 are kept, or a whole batch's if that is more. One that is still running when the run ends is
+        not logged, and a checkpoint does not hold the log.
 
         Returns:
-            return: The sum of its rewards. It is a list for a vector reward.
+            return: The sum of its rewards. It is a list for a vector reward, and the mean over all `possible_agents`
+                for a PettingZoo env.
             returns: Only if there are groups of agents: each group's, agent by agent.
             length: Its number of steps.
             traj_id: As in `("collector", "traj_ids")`. It is -1 if a vector env discarded all its steps.
             worker_id: The worker that ran it.
             policy_version: That of its last step.
-            end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" by the collector for another
-                reason, at either end; or "lost" with its worker, in which case only its delivered steps count.
-            info: The numbers and strings of its last step's info, in nested dicts too.
+            end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" at either end, by
+                `reset_at_each_iter`, a reset through `call_env` or its worker's filling in for another; or "lost" with
+                its worker, in which case only its delivered steps count.
+            info: The numbers and strings of its last step's info, in nested dicts too, or of each agent's last one.
+                This needs no `info_keys`.
         """
         return self._run.pop_episodes()
 
@@ -322,14 +291,4 @@ class BaseCollector:
         """
         if self._is_sync:
             raise ValueError("add_nodes needs an async collector (sync=False): a sync batch has a row for each node")
-        self._engine.raise_if_ended()
-        self._launch(checks.integer("count", count, 1))
-
-
-def _close_dropped(run: Run, owner: int) -> None:
-    if os.getpid() != owner:  # a forked child, such as a DataLoader's
-        return
-    if threading.current_thread().name.startswith("distcollect"):  # the garbage collector ran in a thread to be joined
-        threading.Thread(target=run.close).start()
-    else:
-        run.close()
+        self._run.add_nodes(checks.integer("count", count, 1))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import itertools
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,11 +17,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import nn
 
-from distcollect.batches.tasks import Tasks, own_copy
-from distcollect.collectors.cluster import ClusterCollector
-from distcollect.collectors.options import (
-    GROUPS,
-    BackendOptions,
+from distcollect.arguments.options import (
     ClusterOptions,
     CollectOptions,
     EnvSource,
@@ -31,14 +26,19 @@ from distcollect.collectors.options import (
     WorkerOptions,
     check_tasks,
 )
-from distcollect.collectors.surface import public_collector
+from distcollect.arguments.surface import public_collector
+from distcollect.batches.starts import Starts
+from distcollect.batches.tasks import Tasks, own_copy
+from distcollect.collectors.cluster import ClusterPlan, node_devices
+from distcollect.collectors.plan import entry_list
 from distcollect.data.specs import Device
 from distcollect.data.weights import Snapshot
-from distcollect.learner.versions import PushRule
+from distcollect.learner.run import Run, close_when_dropped
 from distcollect.policy.actor import Policy
-from distcollect.process.resources import start_thread
+from distcollect.process.hardware import start_thread
 from distcollect.transport.messages import LinkSpec
 from distcollect.util import checks
+from distcollect.util.errors import LaunchError
 
 _Weights: TypeAlias = nn.Module | Mapping[str, Any] | TensorDictBase | None
 _DEFAULT_EPISODES = 10
@@ -53,6 +53,9 @@ class Evaluator:
     `mean_return`, `episodes` as from `pop_episodes`, the `batch`, and the `tag` that the round was given. Its
     `same_starts` says whether every episode began with the same observation as in the first round. That is None if
     `exclude_keys` leaves no observation at the root.
+
+    With the default `exploration_type` the policy acts in eval mode, and your own object keeps its mode. A policy that
+    calls `sample()` itself still samples. Unlike a collector's, the seed is the same on every rank.
 
     Args:
         create_env_fn: A function or class that makes an env, or a `SerialEnv` or `ParallelEnv` that has not been used.
@@ -82,7 +85,7 @@ class Evaluator:
         exploration_type: InteractionType | str | None = "deterministic",
         launcher: str = "mp",
         policy_factory: Callable[[], Policy] | None = CollectOptions.policy_factory,
-        backend: str = BackendOptions.backend,
+        backend: str = ClusterOptions.backend,
         traj_format: str = CollectOptions.traj_format,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
         exclude_keys: Iterable[str | tuple[str, ...]] | None = CollectOptions.exclude_keys,
@@ -108,25 +111,29 @@ class Evaluator:
         run_name: str | None = ClusterOptions.run_name,
         forward_logs: bool = ClusterOptions.forward_logs,
     ) -> None:
-        arguments = {field.name: field.default for group in GROUPS for field in dataclasses.fields(group)} | locals()
-        episodes = checks.integer("episodes", episodes, 1)
+        arguments, episodes, starts = locals(), checks.integer("episodes", episodes, 1), Starts()
         listed = None if tasks is None else _list_tasks(tasks, episodes=episodes)
-        arguments |= {
-            "create_env_fn": create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn],
-            "trajs_per_batch": episodes if listed is None else len(listed),
-            "tasks": None if listed is None else itertools.cycle(listed),
-            # So that `distcollect status` goes on showing the training run.
-            "log_dir": checks.folder("log_dir", log_dir) / "evaluation",
-        }
-        del arguments["self"]
-        link = LinkSpec(BackendOptions.take(arguments).backend)
-        collector = ClusterCollector(arguments=arguments, sync=True, link=link, push_rule=PushRule(), in_rounds=True)
+        size, endless = (episodes, None) if listed is None else (len(listed), itertools.cycle(listed))
+        entries = entry_list(create_env_fn if isinstance(create_env_fn, list | tuple) else [create_env_fn])
+        cluster = ClusterOptions.take(arguments)
+        plan = ClusterPlan(
+            entries=entries,
+            collect=CollectOptions.take({**arguments, "trajs_per_batch": size, "tasks": endless}),
+            workers=WorkerOptions.take(arguments),
+            # A folder of its own, so that `distcollect status` goes on showing the training run.
+            cluster=replace(cluster, log_dir=Path(cluster.log_dir, "evaluation")),
+            devices=node_devices(cluster, nodes=len(entries)),
+            sync=True,
+            link=LinkSpec(cluster.backend),
+            starts=starts,
+        )
+        run = plan.start()
         #: The folder with the evaluator's status, job files and node logs.
-        self.run_dir = collector.run_dir
-        self._rounds = _Rounds(collector)
+        self.run_dir = run.folder
+        self._rounds = _Rounds(run, starts)
         #: The submitted rounds that `poll` has not returned, oldest first.
         self._submitted: collections.deque[_Round] = collections.deque()
-        weakref.finalize(self, self._rounds.close_dropped, os.getpid())
+        close_when_dropped(self, self._rounds.close)
 
     def evaluate(self, weights: _Weights = None) -> dict[str, Any]:
         """Play a round, after those that were submitted before, and wait for its result.
@@ -141,6 +148,8 @@ class Evaluator:
 
     def submit(self, weights: _Weights = None, tag: Any = None) -> None:
         """Copy the weights for a round, and return at once. Rounds are played in the order of their submission.
+
+        Each waiting round holds its copy, so check `pending` before you submit more.
 
         Args:
             weights: As for `evaluate`.
@@ -205,14 +214,18 @@ class _Round:
 class _Rounds:
     """Plays the rounds in a thread, so that the next one begins while the user trains."""
 
-    def __init__(self, collector: ClusterCollector) -> None:
-        self._collector, self._versions = collector, collector._run.versions
+    def __init__(self, run: Run, starts: Starts) -> None:
+        self._run, self._versions, self._starts = run, run.versions, starts
         self._changed = threading.Condition()
         self._waiting: collections.deque[_Round] = collections.deque()
         #: Why no more rounds are played.
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._play, name="distcollect-evaluator", daemon=True)
-        start_thread(self._thread)
+        try:
+            start_thread(self._thread)
+        except LaunchError as error:
+            run.close(error)
+            raise
 
     def add(self, weights: _Weights, *, tag: Any) -> _Round:
         if self._error is not None:
@@ -243,16 +256,14 @@ class _Rounds:
                 self._play_round(current)
                 del current  # don't hold its batch while idle
         except BaseException as error:
-            self._collector.shutdown()
+            self._run.close()
             self._stop(error)
 
     def _play_round(self, current: _Round) -> None:
         self._versions.push_snapshot(current.weights)
         current.weights = {}
-        batch = next(self._collector)
-        episodes = self._collector.pop_episodes()
-        starts = self._collector._run.starts
-        assert starts is not None
+        batch = self._run.deliver(self._run.collect(deadline=math.inf))
+        episodes = self._run.pop_episodes()
         returns = [episode["return"] for episode in episodes]
         with self._changed, np.errstate(all="ignore"):
             current.result = {
@@ -260,7 +271,7 @@ class _Rounds:
                 "lengths": [episode["length"] for episode in episodes],
                 "mean_return": np.mean(returns, axis=0).tolist(),
                 "episodes": episodes,
-                "same_starts": starts.are_same,
+                "same_starts": self._starts.are_same,
                 "batch": batch,
                 "tag": current.tag,
             }
@@ -274,14 +285,6 @@ class _Rounds:
 
     def close(self) -> None:
         self._stop(RuntimeError("the evaluator has been shut down"))
-        self._collector.shutdown()
+        self._run.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
-
-    def close_dropped(self, owner: int) -> None:
-        if os.getpid() != owner:  # a forked child, such as a DataLoader's
-            return
-        if threading.current_thread().name.startswith("distcollect"):  # as for a collector that is dropped
-            threading.Thread(target=self.close).start()
-        else:
-            self.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -14,8 +14,7 @@ from distcollect.data import compression
 from distcollect.data.arrays import Arrays, Key, Shape, format_key
 from distcollect.data.buffer import BufferLayout
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
-from distcollect.data.played import Played
-from distcollect.data.recording import Recording, episode_ends
+from distcollect.data.recording import Played, Recording, episode_ends
 from distcollect.data.schema import Schema
 from distcollect.process.devices import dump_result
 from distcollect.util.memory import aligned
@@ -76,6 +75,17 @@ class Fragment:
     env_statistics: bytes | None = None
     #: The warning about the first NaN that this worker's env has returned, if that is in this fragment.
     nan_warning: str | None = None
+
+
+def in_stretches(sources: Mapping[int, Fragment]) -> Iterator[tuple[slice, list[Fragment]]]:
+    """A full batch's slots with their fragments, cut wherever a worker comes again, as one that stands in does."""
+    start, by_worker = 0, dict[int, Fragment]()
+    for slot in range(len(sources)):
+        if sources[slot].worker in by_worker:
+            yield slice(start, slot), list(by_worker.values())
+            start, by_worker = slot, {}
+        by_worker[sources[slot].worker] = sources[slot]
+    yield slice(start, len(sources)), list(by_worker.values())
 
 
 def pack(recording: Recording, mode: str | None, allocate: Callable[[int], np.ndarray]) -> tuple[Layout, np.ndarray]:

@@ -11,22 +11,25 @@ again. There are two exceptions. Here is one row of three steps, whose episode e
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distcollect.data.arrays import Arrays, Key, own_copy
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
-from distcollect.data.played import Played
 from distcollect.data.schema import Schema
 
+#: Stands for the step, and in the episode log for the `traj_id`, of an episode that lies wholly in a gap.
+IN_A_GAP = -1
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(kw_only=True)
 class Recording:
     """What the loop collected, before it is packed. "Observations" here are all of `schema.stored_once`."""
 
-    schema: Schema
+    #: The stepper sets it last.
+    schema: Schema = field(default_factory=Schema)
     #: What each step started from: [rows, steps, ...].
     observations: Arrays
     #: What each row ended on: [rows, ...].
@@ -35,11 +38,11 @@ class Recording:
     final_observations: Arrays
     #: The fields of `schema.per_step`: [rows, steps, ...].
     columns: Arrays
-    #: Whether each row's first step starts a trajectory: [rows].
-    starts_trajectory: np.ndarray
+    #: How many steps each row's trajectory had taken before its first one here: [rows].
+    steps_before: np.ndarray
     #: The last steps of the trajectories that the loop, rather than a limit, cut from their episodes. Steps are
     #: counted through all rows.
-    cuts: list[int]
+    cuts: list[int] = field(default_factory=list)
     #: The info of each row's last step, and that of each episode's, in the order of the final observations.
     last_infos: list[dict[Any, Any]]
     final_infos: list[dict[Any, Any]]
@@ -58,6 +61,19 @@ class Recording:
         after[episode_ends(self.done())] = self.final_observations[key]
         return after
 
+    def with_schema(self, schema: Schema) -> Recording:
+        """Just the arrays of `schema`, in its order. An observation may have become a column there."""
+        columns = self.observations | self.columns
+        return replace(
+            self,
+            schema=schema,
+            observations={key: self.observations[key] for key in schema.stored_once},
+            last_observations={key: self.last_observations[key] for key in schema.stored_once},
+            final_observations={key: self.final_observations[key] for key in schema.stored_once},
+            columns={key: columns[key] for key in schema.per_step},
+            palettes={key: each for key, each in self.palettes.items() if key in schema.fields},
+        )
+
     def unpacked(self) -> Arrays:
         """A copy of every field of `schema.unpacked`, from a recording without palettes: [rows, steps, ...]."""
         arrays = {}
@@ -70,3 +86,27 @@ def episode_ends(done: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the steps at which `done`, [rows, steps, 1], is true, in the order of the final observations."""
     steps, rows = np.nonzero(done[..., 0].T)
     return rows, steps
+
+
+class Episodes(NamedTuple):
+    """Some episodes, or what there is of them so far. Each array has an entry for each."""
+
+    rows: np.ndarray
+    #: The last of its steps that the recording holds, or `IN_A_GAP`.
+    steps: np.ndarray
+    #: Its length and then its returns, from its first step on and with its gaps: [episodes, 1 + size of a reward].
+    totals: np.ndarray
+
+
+class Played(NamedTuple):
+    """What happened while one recording was made, whose infos are those of `ended` and of `running`."""
+
+    #: In the order of their ends.
+    ended: Episodes
+    #: For each of those: whether the env terminated it, and whether `reset_at_each_iter` cut it.
+    terminated: np.ndarray
+    is_cut: np.ndarray
+    #: One for each row, of length 0 if the row is between two episodes.
+    running: Episodes
+    #: Whether all the envs were reset first, which ended the episodes that were running.
+    began_with_reset: bool

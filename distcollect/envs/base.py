@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,11 @@ from distcollect.data.specs import (
     UnboundedContinuousTensorSpec,
     to_size,
 )
-from distcollect.envs.calls import invoke
+from distcollect.envs.array_env import ArrayEnv, invoke
 from distcollect.envs.outcome import root_flags, root_reward
+from distcollect.envs.tensordict_adapter import TensorDictAdapter
 from distcollect.loop.errors import ENV_CODE, OUR_CODE, again_if_specs_change
+from distcollect.loop.rollout import roll_out
 from distcollect.util import checks
 
 
@@ -35,6 +37,10 @@ class EnvBase:
     A subclass assigns `observation_spec` and `action_spec`, and writes `_reset`, `_step` and `_set_seed`. It may also
     assign `state_spec`, `reward_spec` and `done_spec`. The shape of every spec starts with the env's batch size.
     `action_key` says where the action lies. With `()`, each entry of a composite `action_spec` lies under its own key.
+
+    For several agents, give each group's `CompositeSpec` a shape that ends in its number of agents. Such an env, or one
+    of TorchRL's, is reset when its root `done` says so, whatever the groups' flags are. Its root reward is the episode
+    log's `return`. If it gives only nested rewards, the root reward is their sum, with one warning.
 
     Args:
         device: Where the env's TensorDicts lie. None is the CPU.
@@ -157,17 +163,28 @@ class EnvBase:
     ) -> TensorDictBase:
         """Reset, then step as a collector does. The result's last dimension is `"time"`.
 
+        It has no `"collector"` entries. Unlike a collector, this uses the exploration type that is set around the call,
+        lets a policy write a key on some steps only, and shows an `EnvBase` every output of the policy.
+
         Args:
             max_steps: The most steps to take.
             policy: Any policy that a collector takes. None takes random actions.
             break_when_any_done: Whether to stop at the first end of an episode. If False, envs that end are reset.
         """
-        # The one import that points upwards. The loop is built on envs, and this method must not be a second loop.
-        from distcollect.envs.rollout import roll_out
+        steps, stop_at_done = checks.integer("max_steps", max_steps, 1), bool(break_when_any_done)
 
-        steps = checks.integer("max_steps", max_steps, 1)
-        attempt = partial(roll_out, self, steps=steps, policy=policy, stop_at_done=bool(break_when_any_done))
-        return self._on_device(again_if_specs_change(attempt))
+        def attempt() -> TensorDictBase:
+            # With a policy it works before the env's author has written its specs.
+            env = self._as_array_env(specs_are_optional=policy is not None)
+            env.start()
+            return roll_out(
+                env, steps=steps, policy=policy, device=torch.device(self.device), stop_at_done=stop_at_done
+            )
+
+        try:
+            return self._on_device(again_if_specs_change(attempt))
+        finally:
+            self._disturbed = True  # a collector that shares this env must start new trajectories
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of each env object behind this one, and list the results.
@@ -181,6 +198,9 @@ class EnvBase:
 
     def close(self) -> None:
         """Free whatever the env holds."""
+
+    def _as_array_env(self, *, specs_are_optional: bool = False) -> ArrayEnv:
+        return TensorDictAdapter(self, specs_are_optional=specs_are_optional)
 
     def _outcome(self, result: TensorDictBase) -> Arrays:
         """The root flags and the root reward of a step."""

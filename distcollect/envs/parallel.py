@@ -18,17 +18,17 @@ from distcollect.data.schema import Role, Schema
 from distcollect.data.specs import Device
 from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.infos import Info
 from distcollect.envs.processes import EnvProcesses, serve
 from distcollect.loop.actions import select
+from distcollect.loop.env import Info
 from distcollect.loop.errors import SpecsChanged
 from distcollect.loop.tape import Rows, Tape
 from distcollect.process.hardware import share_cpus
 from distcollect.process.shutdown import wind_up
 from distcollect.process.warning_relay import SeenWarnings
 from distcollect.shipping.context import Context
+from distcollect.shipping.generators import seeding_shared_generators
 from distcollect.shipping.pickling import serialize
-from distcollect.shipping.shared_generators import seeding_shared_generators
 from distcollect.util import memory
 from distcollect.util.seeding import seed_globals, spawn_seeds
 
@@ -39,7 +39,9 @@ _Unshared = dict[Key, tuple[Role, bool, np.ndarray]]
 class ParallelEnv(EnvBatch):
     """`num_workers` envs stepped at the same time, each in its own process.
 
-    Every step is a round trip to each process, so this pays only for slow envs. The processes start on first use.
+    Every step is a round trip to each process, so this pays only for slow envs. The processes start on first use,
+    with the script's state at that moment. If you step it yourself, a call that lasts 30 s draws warnings that name the
+    env, and Ctrl-C ends the processes.
 
     Args:
         num_workers: The number of envs.
@@ -276,14 +278,9 @@ class _RemoteEnv:
         # With every step, since asking at the end of an episode would cost a round trip.
         return self._unshared(slice(None)), outcomes, undeclared, self._env.last_infos(list(range(tape.rows)), 0)
 
-    def hold_reset(self) -> None:
-        self._env.hold_reset()
-
-    def running_statistics(self) -> RunningStatistics:
-        return self._env.running_statistics()
-
-    def load_running_statistics(self, *, statistics: RunningStatistics) -> None:
-        self._env.load_running_statistics(statistics)
+    def __getattr__(self, name: str) -> Any:
+        """The env's own methods, such as `hold_reset`."""
+        return getattr(object.__getattribute__(self, "_env"), name)
 
     def call(self, *, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._env.call(name, *args, **kwargs)

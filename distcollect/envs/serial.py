@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from distcollect.data.group import Start
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.specs import Device
-from distcollect.envs.array_env import ArrayEnv
+from distcollect.envs.array_env import ArrayEnv, own_arguments
 from distcollect.envs.batch import Description, EnvBatch, Factory
-from distcollect.envs.calls import own_arguments
 from distcollect.envs.creator import as_array_env
-from distcollect.envs.infos import Info
+from distcollect.loop.env import Info
 from distcollect.loop.errors import SpecsChanged, add_place
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds
@@ -24,6 +23,8 @@ T = TypeVar("T")
 
 class SerialEnv(EnvBatch):
     """`num_workers` envs stepped one after another in this process. They are made on first use.
+
+    The envs need the same specs, though their bounds may differ.
 
     Args:
         num_workers: The number of envs.

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcollect.batches.assembly import TRAJ_IDS, in_stretches
 from distcollect.data.arrays import Arrays, Key, Shape
-from distcollect.data.fragment import Fragment
-from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED
-from distcollect.data.played import IN_A_GAP, Episodes, Played
+from distcollect.data.fragment import Fragment, in_stretches
+from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, TRAJ_IDS
+from distcollect.data.recording import IN_A_GAP, Episodes, Played
 from distcollect.data.schema import Role, Schema
 
 _LOGGED = 10_000
@@ -202,7 +201,7 @@ class EpisodeLog:
                 self._unfinished[source.worker] = unfinished, place
                 if source.cuts:
                     is_cut[stretch.start + place].flat[source.cuts] = True
-        played = {slot: source.played for slot, source in sources.items() if source.played is not None}
+        played = {slot: source.played for slot, source in sorted(sources.items()) if source.played is not None}
         if played:
             done = done.copy()
             done[list(played)] = False

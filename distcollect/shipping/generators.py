@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import random
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, SimpleNamespace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
 from distcollect.compat.others import give_space_a_generator
-from distcollect.shipping.pickling import GLOBAL_GENERATORS, Pickler
+from distcollect.shipping.pickling import GLOBAL_GENERATORS, Walk
 from distcollect.util.seeding import spawn_seeds
 
+Factory = Callable[[], Any]
 #: A numpy `Generator` keeps all its state in a `BitGenerator`.
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 #: Keeps these seeds apart from those that `seed_globals` makes of the same number.
@@ -35,7 +38,7 @@ class OwnGenerators:
 
     def reseed(self, seed: int) -> None:
         """Let the state start from `seed` again. Call this outside the context."""
-        seeds = spawn_seeds(np.random.SeedSequence(seed, spawn_key=_STREAM), len(self._generators))
+        seeds = spawn_seeds(seed, len(self._generators), key=_STREAM)
         self._set_aside = [_state(_seeded_like(each, own)) for each, own in zip(self._generators, seeds, strict=True)]
 
     def _swap(self, *_: object) -> None:
@@ -46,13 +49,12 @@ class OwnGenerators:
     __enter__ = __exit__ = _swap
 
 
-class GeneratorWalk(Pickler):
+class GeneratorWalk(Walk):
     """Finds the generators that would be pickled with an object, in an order that is the same in every process."""
 
     def __init__(self, thing: Any) -> None:
-        super().__init__(SimpleNamespace(write=lambda data: None))
         self.generators: dict[int, Generator] = {}
-        self.dump(thing)
+        super().__init__(thing)
 
     def persistent_id(self, obj: Any) -> str | None:
         if isinstance(obj, np.random.Generator):
@@ -61,11 +63,7 @@ class GeneratorWalk(Pickler):
             if not isinstance(obj, random.SystemRandom) and not any(obj is each for each in GLOBAL_GENERATORS):
                 self.generators.setdefault(id(obj), obj)
             return "skipped"
-        is_numbers = isinstance(obj, np.ndarray) and not obj.dtype.hasobject
-        return "skipped" if is_numbers or isinstance(obj, torch.Tensor | torch.jit.ScriptModule) else None
-
-    def reducer_override(self, obj: Any) -> Any:
-        return self.reduce_or_skip(obj)
+        return super().persistent_id(obj)
 
 
 class _PolicyWalk(GeneratorWalk):
@@ -135,3 +133,28 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.state = state
     else:
         generator.set_state(state)
+
+
+def seeding_shared_generators(factories: Sequence[Factory], *, copies: int = 1) -> list[Factory]:
+    """These factories, each bound for `copies` processes. One seeds the generators that another process gets too."""
+    carried = {
+        key: list(GeneratorWalk(each).generators) for key, each in {id(each): each for each in factories}.items()
+    }
+    holders = collections.Counter(generator for each in factories for generator in carried[id(each)] * copies)
+    shared = [[place for place, each in enumerate(carried[id(factory)]) if holders[each] > 1] for factory in factories]
+    return [_Seeding(factory, places) if places else factory for factory, places in zip(factories, shared, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Seeding:
+    """Seeds some of a factory's generators from the process's own seed, and then calls it."""
+
+    factory: Factory
+    #: Where those lie among all that it carries.
+    places: list[int]
+
+    def __call__(self) -> Any:
+        carried = list(GeneratorWalk(self.factory).generators.values())
+        seeded = OwnGenerators([carried[place] for place in self.places], seed=random.getrandbits(64))
+        seeded.__enter__()  # for good: these are this process's own copies
+        return self.factory()

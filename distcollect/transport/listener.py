@@ -28,8 +28,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from distcollect.process.forks import keep_from_forks
-from distcollect.process.resources import start_thread
+from distcollect.process.descendants import keep_from_forks
+from distcollect.process.hardware import start_thread
 from distcollect.transport import messages
 from distcollect.transport.seal import Keys
 from distcollect.transport.stream import SealedStream, Stream

@@ -1,8 +1,9 @@
-"""The exceptions that distcollect adds to Python's own."""
+"""The exceptions that distcollect adds to Python's own, and how errors and other processes' text are shown."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -11,28 +12,21 @@ from typing import Literal
 Stage = Literal["job", "log folder", "control plane", "versions", "data plane", "user code"]
 
 
+@dataclass(eq=False, repr=False)
 class CollectorError(RuntimeError):
     """The fields that both public errors have. `str(error)` puts them together for a reader."""
 
-    def __init__(
-        self,
-        message: str = "",
-        *,
-        stage: Stage | None = None,
-        node: int | None = None,
-        worker: int | None = None,
-        log: Path | None = None,
-        log_tail: str = "",
-        remote_traceback: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.stage = stage
-        self.node = node
-        self.worker = worker
-        self.log = log
-        self.log_tail = log_tail
-        self.remote_traceback = remote_traceback
+    message: str = ""
+    _: KW_ONLY
+    stage: Stage | None = None
+    node: int | None = None
+    worker: int | None = None
+    log: Path | None = None
+    log_tail: str = ""
+    remote_traceback: str | None = None
+
+    def __post_init__(self) -> None:
+        self.args = (self.message,)
 
     def __str__(self) -> str:
         lines = [self.message]
@@ -106,3 +100,15 @@ def summary(error: BaseException) -> str:
     for last_line in (causes or lines)[-1:]:
         what = what if " ".join(last_line.split()) in what else f"{what} {last_line.strip()}"
     return what if error.log is None else f"{what}\nLog: {error.log}"
+
+
+def describe_failure(error: BaseException | None) -> str | None:
+    """The type and summary of `error`, or None if it is no failure."""
+    if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return f"{type(error).__name__}: {summary(error)}" if str(error) else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written out as escapes, so that it cannot drive a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text.expandtabs(4))

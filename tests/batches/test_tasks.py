@@ -31,7 +31,7 @@ BACK_ENDS = {
     **{
         f"sync-{mode.name}": functools.partial(SyncVectorEnv, [Dice] * 3, autoreset_mode=mode) for mode in AutoresetMode
     },
-    "async-NEXT_STEP": lambda: AsyncVectorEnv([Dice] * 3),
+    "async-NEXT_STEP": lambda: AsyncVectorEnv([Dice] * 3, context="fork"),
 }
 
 

@@ -46,7 +46,7 @@ BACK_ENDS = {
         len(lengths), [lambda n=n: SyncVectorEnv(makers([n])) for n in lengths]
     ),
     **{f"sync-{mode.name}": vector(SyncVectorEnv, mode) for mode in AutoresetMode},
-    **{f"async-{mode.name}": vector(AsyncVectorEnv, mode) for mode in AutoresetMode},
+    **{f"async-{mode.name}": vector(functools.partial(AsyncVectorEnv, context="fork"), mode) for mode in AutoresetMode},
     "wrapped-SAME_STEP": vector(SyncVectorEnv, AutoresetMode.SAME_STEP, gymnasium.vector.VectorWrapper),
     "legacy-sync": lambda lengths: legacy_vector(lengths, "SyncVectorEnv"),
 }

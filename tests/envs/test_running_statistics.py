@@ -70,7 +70,7 @@ FORMS = {
     "serial": dc.SerialEnv(2, PAIR),
     "parallel": dc.ParallelEnv(2, PAIR),
     "sync": functools.partial(SyncVectorEnv, PAIR),
-    "async": functools.partial(AsyncVectorEnv, PAIR),
+    "async": functools.partial(AsyncVectorEnv, PAIR, context="fork"),
     "vector-wrappers": lambda: wrappers.vector.NormalizeReward(
         wrappers.vector.NormalizeObservation(SyncVectorEnv([Pays] * 2))
     ),

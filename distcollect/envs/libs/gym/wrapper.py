@@ -15,17 +15,17 @@ from distcollect.data.keys import NEXT_REWARD, REWARD
 from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import batched
 from distcollect.data.specs import BoundedTensorSpec, Device
-from distcollect.envs.array_env import ArrayEnv
-from distcollect.envs.calls import invoke
-from distcollect.envs.infos import Info, plain_info
+from distcollect.envs.array_env import invoke
+from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.gym import backend as gym_backend
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.atari import AtariDriver, is_bare_atari
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder
-from distcollect.envs.libs.gym.layers import check_wrappers, holder_of
+from distcollect.envs.libs.gym.layers import call_seed_methods, check_wrappers, holder_of
 from distcollect.envs.libs.gym.normalisers import Normalisers
-from distcollect.envs.libs.gym.seed_methods import call_seed_methods
 from distcollect.envs.libs.gym.vector import VectorDriver
+from distcollect.envs.native import NativeEnv
+from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE, SpecsChanged, blame_env
 from distcollect.loop.tape import Tape, reward_shape
 from distcollect.util import checks
@@ -36,8 +36,16 @@ _NUMBERS = (float, int, np.float64, np.float32)
 _NOT_NUMBERS = (list, tuple, dict, type(None))
 
 
-class GymWrapper(ArrayEnv):
+class GymWrapper(NativeEnv):
     """A built gym or gymnasium env, or vector env, as it is.
+
+    It needs the API of gym 0.26 or gymnasium, and is seeded by `reset(seed=)`, and by `seed()` if it has that. The
+    entries of a Tuple space get the keys "0", "1" and so on. Discrete actions count from 0, whatever the space's
+    `start`. Any space but Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple holds objects.
+
+    An entry of `info` that is numeric at the first reset or step becomes a tensor, with 0 where it is missing. Any
+    other is an object, with None there. If a later value does not fit, the column widens from bool to integer to
+    float64 to objects, for all workers that share batches, with one warning.
 
     Args:
         env: The env.
@@ -300,6 +308,8 @@ def _summable(reward: Any) -> Any:
 
 class GymEnv(GymWrapper):
     """The env registered as `name`, made by the backend that `set_gym_backend` pins.
+
+    What `GymWrapper` says of spaces and `info` holds here too.
 
     Args:
         name: The env's id, such as "CartPole-v1" or "ALE/Pong-v5".

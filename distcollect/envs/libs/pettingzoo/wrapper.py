@@ -12,13 +12,14 @@ from distcollect.data.group import Start
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.schema import Field
 from distcollect.data.specs import CompositeSpec, UnboundedContinuousTensorSpec
-from distcollect.envs.calls import invoke
-from distcollect.envs.infos import Info, plain_info
-from distcollect.envs.libs.base import LibraryEnv
+from distcollect.envs.array_env import invoke
+from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.gym import spaces
-from distcollect.envs.libs.gym.seed_methods import call_seed_methods
+from distcollect.envs.libs.gym.layers import call_seed_methods
 from distcollect.envs.libs.pettingzoo.drivers import Agent, ParallelDriver, Situation, TurnDriver
 from distcollect.envs.libs.pettingzoo.groups import Group, check_group_map, follow, group_by_name
+from distcollect.envs.native import LibraryEnv
+from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds
@@ -36,7 +37,11 @@ def is_pettingzoo_env(env: Any) -> bool:
 class PettingZooWrapper(LibraryEnv):
     """A built PettingZoo env, parallel or turn-based. Each group of agents gets its own entries, rewards and flags.
 
-    A step of a turn-based env is one move. The env is reset once here, to see whether its `info` has action masks.
+    A step of a turn-based env is one move. It records every agent's observation, and what the move paid to each.
+
+    A group's agents are in the order of `possible_agents`, and need spaces that hold arrays of one shape. Each is paid
+    one number. Only an underscore and a number are taken off a name, so `agent0` is a group of one. A name that batches
+    use gets a suffix, as in "collector_agents". The env is reset once here, to see whether its `info` has action masks.
 
     Args:
         env: The env.

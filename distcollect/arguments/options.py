@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import json
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -21,12 +23,12 @@ from tensordict.nn import InteractionType
 from torch import nn
 from torch.utils.data import DataLoader
 
-from distcollect.batches.dispatcher import MAX_BATCHES_AHEAD
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import FLAGS
 from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
+from distcollect.loop.options import EpisodeLimits
 from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks
@@ -37,6 +39,11 @@ EnvSource = Callable[..., Any] | EnvBatch
 #: What `policy` may be. Only beside a `policy_factory` will a mapping of tensors do.
 PolicyOrWeights = Policy | Mapping[str, Any]
 Self = TypeVar("Self", bound="Options")
+T = TypeVar("T")
+#: The most batches that a sync run collects ahead, however much lag it is allowed.
+MAX_BATCHES_AHEAD = 64
+#: What a frame takes in a batch before any observation or action: its ids, its flags and its reward.
+_LEAST_BYTES_PER_FRAME = 34
 
 
 def option(default: Any, check: Callable[[str, Any], Any], description: str) -> Any:
@@ -132,9 +139,13 @@ class Options:
 
     @classmethod
     def take(cls: type[Self], arguments: Mapping[str, Any]) -> Self:
-        """This group's share of a constructor's `locals()`, checked."""
-        fields = dataclasses.fields(cls)
-        return cls(**{each.name: each.metadata["check"](each.name, arguments[each.name]) for each in fields})
+        """This group's share of a constructor's arguments, checked. Those that its class lacks get their defaults."""
+        given = {each: arguments.get(each.name, each.default) for each in dataclasses.fields(cls)}
+        return cls(**{each.name: each.metadata["check"](each.name, value) for each, value in given.items()})
+
+    def as_fields_of(self, cls: type[T]) -> T:
+        """A dataclass whose fields are the options of the same names."""
+        return cls(**{name: getattr(self, name) for name in inspect.signature(cls).parameters})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +163,9 @@ class CollectOptions(Options):
         None,
         _factory,
         "Each worker calls it with no arguments to build its policy, under a seed that is the same on all of them. "
-        "Tensors that neither `policy` nor a push supplies must come out equal on every worker.",
+        "That seed follows from `seed`, or from 0. Tensors that neither `policy` nor a push supplies must come out "
+        "equal on every worker. A plain value that the script changed before it made the collector must be set here "
+        "too.",
     )
     frames_per_batch: int | None = option(
         None,
@@ -173,13 +186,15 @@ class CollectOptions(Options):
         None,
         check_tasks,
         'With `trajs_per_batch`: a dict for each episode. Its "seed" and "options" go to the env\'s `reset`, and any '
-        "other entry is an input of the policy and is recorded. The run ends when the tasks do.",
+        "other entry is an input of the policy, and is recorded at the root and under `next`. Every task needs the "
+        "same such entries, shapes and dtypes. Floats become float32, while text and `NonTensorData` stay objects. "
+        "A torch `Dataset` will do. The run ends when the tasks do, perhaps with a short batch.",
     )
     total_frames: int | None = option(
         -1,
         _off_or_at_least(1),
         "The run ends with the batch that reaches this many frames, and warns if `frames_per_batch` does not divide "
-        "it. -1 means never.",
+        "it. Padding does not count. -1 means never.",
     )
     seed: int | None = option(
         None,
@@ -188,30 +203,44 @@ class CollectOptions(Options):
         "None draws a fresh seed.",
     )
     max_frames_per_traj: int | None = option(
-        -1, _off_or_at_least(1), "An episode is truncated and reset after this many steps. -1 means never."
+        -1,
+        _off_or_at_least(1),
+        "An episode is truncated and reset after this many steps. -1 means never. With a limit, batches have an int64 "
+        "`step_count` at the root and under `next`, in the place of any that the env gives.",
     )
     init_random_frames: int | None = option(
-        -1, _off_or_at_least(0), "The batches that cover this many frames are collected with random actions."
+        -1,
+        _off_or_at_least(0),
+        "The batches that cover this many frames are collected with random actions, in the form that the policy "
+        "writes. Its other outputs are zeros there, and `policy_version` is -1.",
     )
     reset_at_each_iter: bool = option(
         False, checks.flag, "Whether every episode is truncated and reset at the end of each batch."
     )
     split_trajs: bool = option(
-        False, checks.flag, 'Whether a batch has one padded row for each trajectory, with `("collector", "mask")`.'
+        False,
+        checks.flag,
+        'Whether a batch has one padded row for each trajectory, with `("collector", "mask")`. Padding is zeros, or '
+        "None for objects.",
     )
     exclude_keys: tuple[Key, ...] = option(
         (),
         _excluded_keys,
         'Keys to leave out of batches, such as `[("next", "pixels")]`. They are neither sent nor rebuilt, and the '
-        "policy still gets them. Flags and ids cannot be excluded.",
+        "policy still gets them. Flags and ids cannot be excluded, so an excluded group keeps its flags. A reward is "
+        "still sent, for the episode log, and so is an entry of `info_keys` unless both of its copies are excluded.",
     )
     postproc: Callable[[TensorDictBase], Any] | None = option(
-        None, checks.optional_callable, "Is called on each batch in the learner, and its result is delivered."
+        None,
+        checks.optional_callable,
+        "Is called on each finished batch in the learner, padding included, and its result is delivered.",
     )
     exploration_type: InteractionType | str | None = option(
         "random",
         lambda name, value: checks.exploration(value),
-        "How tensordict's probabilistic modules choose actions: an `InteractionType`, or its name.",
+        "How tensordict's probabilistic modules choose actions: an `InteractionType`, or its name. Of a distribution "
+        'that a plain module returns, "deterministic" takes the mode if it is discrete, and otherwise the mean before '
+        "any transform such as tanh.",
     )
     create_env_kwargs: Keywords | Sequence[Keywords] | None = option(
         None, checks.optional_mappings, "Keyword arguments for the env factories: one dict for all, or one for each."
@@ -233,6 +262,16 @@ class CollectOptions(Options):
         if self.trajs_per_batch is not None and (self.split_trajs or self.reset_at_each_iter):
             name = "split_trajs" if self.split_trajs else "reset_at_each_iter"
             raise ValueError(f"{name} is for batches of frames. trajs_per_batch gives whole episodes: leave it out")
+        name = "trajs_per_batch" if self.frames_per_batch is None else "frames_per_batch"
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if getattr(self, name) * _LEAST_BYTES_PER_FRAME > memory:
+            raise ValueError(
+                f"{name}={getattr(self, name)} cannot fit in this host's {memory >> 30} GiB of memory: "
+                "use smaller batches, and total_frames for the length of the run"
+            )
+
+    def limits(self) -> EpisodeLimits:
+        return self.as_fields_of(EpisodeLimits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,6 +282,12 @@ class PushOptions(Options):
     max_weight_update_interval: int | None = option(
         -1, _off_or_at_least(0), "Push the weights once this many batches have come under one version. -1 means never."
     )
+
+    def __post_init__(self) -> None:
+        if self.update_after_each_batch and self.max_weight_update_interval is not None:
+            raise ValueError(
+                "update_after_each_batch=True leaves no use for max_weight_update_interval: set that to -1"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,7 +307,10 @@ class WorkerOptions(Options):
         "have equal pickles. `min_nodes` below the number of nodes implies True.",
     )
     max_restarts: int = option(
-        3, _at_least(0), "How often a node or worker may be replaced without delivering data before the run fails."
+        3,
+        _at_least(0),
+        "How often a node or worker may be replaced without delivering data before the run fails. The first "
+        "replacement is submitted at once, and the next ones after 0.5, 1, 2 and up to 60 seconds.",
     )
     on_env_error: str = option(
         "raise",
@@ -271,26 +319,40 @@ class WorkerOptions(Options):
         'With "raise" it ends the run, as one from a policy or a factory always does.',
     )
     heartbeat_timeout: float = option(
-        30, checks.seconds, "A node or worker that is silent for this many seconds is replaced."
+        30,
+        checks.seconds,
+        "A node or worker that is silent for this many seconds is replaced, as is one that holds the GIL so long. A "
+        "data link that stalls gets 4 s more for each MB under way.",
     )
     step_timeout: float | str | None = option(
         "auto",
         _step_timeout,
         'A worker is replaced when a reset, a step or a call of the policy lasts this many seconds. "auto" means 10 '
-        "minutes, and also 20 times the longest earlier call of its kind. None means no limit.",
+        "minutes, and also 20 times the longest earlier call of its kind. Until one has finished it may be compiling, "
+        "and only draws warnings. A step of a batch of envs is one call, and `call_env` counts too. None means no "
+        "limit.",
     )
     fragment_timeout: float | None = option(
         None, _none_or(checks.seconds), "A worker that spends this many seconds on one fragment is replaced."
     )
     startup_timeout: float = option(
-        300, checks.seconds, "How many seconds a job may run without connecting. Time in the queue does not count."
+        300,
+        checks.seconds,
+        "How many seconds a job may run without connecting, or a worker be silent while it builds its env. Time in "
+        "the queue does not count.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions(Options):
-    """What every collector with nodes takes."""
+    """What the collectors with nodes take. `sync` and `backend` are only for those that leave the choice."""
 
+    sync: bool = option(
+        False, checks.flag, "Whether every node is in each batch. Otherwise a batch comes from whichever node is ready."
+    )
+    backend: str = option(
+        "gloo", _one_of(*BACKENDS), f"torch.distributed's backend: one of {', '.join(map(json.dumps, BACKENDS))}."
+    )
     num_workers_per_collector: int = option(1, _at_least(1), "The number of worker processes on each node.")
     collector_class: type | str | None = option(
         None,
@@ -314,16 +376,21 @@ class ClusterOptions(Options):
         None,
         checks.optional_mapping,
         "submitit's parameters for the nodes' jobs, such as `{\"timeout_min\": 100}`. "
-        "`python` names the command that starts Python there, as for a container.",
+        "The prefix `slurm_` is optional, None means unset, and a site's own options go in the dict "
+        "`additional_parameters`. `python` names the command that starts Python there, as for a container.",
     )
     handover: bool = option(
-        True, checks.flag, "Whether a node's successor is submitted ahead of its time limit, so that no batch waits."
+        True,
+        checks.flag,
+        "Whether a node's successor is submitted ahead of its time limit, so that no batch waits. That happens 150 s, "
+        "plus 1.5 times the longest recent launch, before the limit, but never in its first half, nor if the "
+        "learner's job ends first. It spends no restart.",
     )
     min_nodes: int | None = option(
         None,
         _none_or(_at_least(1)),
         "The run starts once this many nodes have joined. None means all. "
-        "Jobs beyond these that a limit of the site refuses are submitted later.",
+        "Jobs beyond these that a limit of the site refuses are tried again at least once a minute.",
     )
     compression: str | None = option(
         "auto",
@@ -337,7 +404,10 @@ class ClusterOptions(Options):
         "The one port that nodes call, and so all that a firewall must open. None means any free one.",
     )
     master_addr: str | None = option(
-        None, checks.host, "The address at which nodes reach the learner, if the one that is found is wrong."
+        None,
+        checks.host,
+        "The address at which nodes reach the learner. By default they try its `NodeAddr`, or outside a job the "
+        "address by which it would reach them, and then its host's name.",
     )
     log_dir: str | Path = option(
         "distcollect-logs", checks.folder, "A folder that the nodes share. Each run makes a private folder in it."
@@ -350,22 +420,4 @@ class ClusterOptions(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SyncOptions(Options):
-    """For the classes that can be either sync or async."""
-
-    sync: bool = option(
-        False, checks.flag, "Whether every node is in each batch. Otherwise a batch comes from whichever node is ready."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendOptions(Options):
-    """For the classes whose data goes over a process group."""
-
-    backend: str = option(
-        "gloo", _one_of(*BACKENDS), f"torch.distributed's backend: one of {', '.join(map(json.dumps, BACKENDS))}."
-    )
-
-
-GROUPS = (CollectOptions, PushOptions, SyncOptions, BackendOptions, WorkerOptions, ClusterOptions)
+GROUPS = (CollectOptions, PushOptions, WorkerOptions, ClusterOptions)
