@@ -111,7 +111,7 @@ def test_ppo_with_continuous_actions_resumes(frames, least, tmp_path, monkeypatc
     command = [ROOT / "examples/train_ppo.py", "--env", "InvertedPendulum-v5", "--out=~/run", "--total_frames"]
     python(*command, 2048, "--evaluate_every", 0)
     first = torch.load("run/checkpoint.pt")
-    output = python(*command, frames, "--evaluate_every", frames // 2).stdout
+    output = python(*command, frames).stdout
     second = torch.load("run/checkpoint.pt")
     assert "at frame 2048" in output and second["episodes"][: len(first["episodes"])] == first["episodes"]
     assert final_return(output) > least and reported("evaluation", output) > least

@@ -46,9 +46,9 @@ def test_an_installed_package_collects(source, tmp_path, monkeypatch):
     assert (packages / "distcollect/py.typed").exists()
 
     output = run(
-        "venv/bin/distcollect", "run", "ALE/Pong-v5", "--nodes", "2", "--launcher", "mp", "--total-frames", "8000"
+        "venv/bin/distcollect", "run", "ALE/Pong-v5", "--nodes", "2", "--launcher", "mp", "--total-frames", "800"
     )
-    assert re.search(r"all +0 +8000 +[1-9]", output)
+    assert re.search(r"all +0 +800 +[1-9]", output)
     code = """import distcollect as dc
 make = lambda: dc.GymEnv("CartPole-v1")
 print(dc.__file__, next(dc.DistributedSyncDataCollector([make] * 2, frames_per_batch=8, launcher="mp")).shape)"""

@@ -36,7 +36,7 @@ def test_an_env_without_that_call_is_not_shown_it():
     assert "'lengths' is no method" in str(caught.value) and "give the env a method" in str(caught.value)
 
 
-@pytest.mark.parametrize("cls", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("cls", [SyncVectorEnv, functools.partial(AsyncVectorEnv, context="fork")])
 def test_a_name_that_its_envs_lack_goes_to_the_vector_env_or_leaves_it_running(cls):
     with collector("in-process", functools.partial(cls, [Count] * 2), frames=8) as running:
         with pytest.raises(dc.WorkerError, match="no_such_name"):

@@ -17,7 +17,7 @@ def makers(lengths, cls=Count):
     return [functools.partial(cls, length) for length in lengths]
 
 
-def legacy_vector(lengths, name):
+def legacy_vector(lengths, name, **options):
     import gym
 
     class Legacy(gym.Env):
@@ -28,7 +28,7 @@ def legacy_vector(lengths, name):
             inner = Count(length)
             self.reset, self.step = inner.reset, inner.step
 
-    return getattr(gym.vector, name)(makers(lengths, Legacy))
+    return getattr(gym.vector, name)(makers(lengths, Legacy), **options)
 
 
 def vector(cls, mode, wrapper=lambda env: env):
@@ -46,12 +46,13 @@ BACK_ENDS = {
         len(lengths), [lambda n=n: SyncVectorEnv(makers([n])) for n in lengths]
     ),
     **{f"sync-{mode.name}": vector(SyncVectorEnv, mode) for mode in AutoresetMode},
+    # Once imported, TorchRL makes "spawn" the default, and each process would then import torch.
     **{f"async-{mode.name}": vector(functools.partial(AsyncVectorEnv, context="fork"), mode) for mode in AutoresetMode},
     "wrapped-SAME_STEP": vector(SyncVectorEnv, AutoresetMode.SAME_STEP, gymnasium.vector.VectorWrapper),
     "legacy-sync": lambda lengths: legacy_vector(lengths, "SyncVectorEnv"),
 }
 NO_PARTIAL_RESETS = {
-    "legacy-async": lambda lengths: legacy_vector(lengths, "AsyncVectorEnv"),
+    "legacy-async": lambda lengths: legacy_vector(lengths, "AsyncVectorEnv", context="fork"),
     "uneven": vector(SyncVectorEnv, AutoresetMode.NEXT_STEP, gymnasium.vector.VectorWrapper),
 }
 ALL = BACK_ENDS | NO_PARTIAL_RESETS

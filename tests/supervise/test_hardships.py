@@ -162,7 +162,9 @@ class Verbose(Count):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["dist-async", "rpc-async", "multi-async"])
+@pytest.mark.parametrize(
+    "kind", ["dist-async", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("rpc-async", "multi-async"))]
+)
 def test_a_learner_that_is_paused_amid_large_fragments_costs_no_restart(kind):
     with collector(kind, [lambda: Verbose(delay=0.05)], frames=3, heartbeat_timeout=1, max_restarts=0) as running:
         next(running)

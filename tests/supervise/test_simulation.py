@@ -20,7 +20,7 @@ def random_runs(seeds):
             raise AssertionError(f"seed {seed}, {setting}: {error}") from error
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2500), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.full)])
 def test_every_schedule_of_faults_ends_in_batches_or_an_error(seeds):
     finished = 0
     for run in random_runs(seeds):

@@ -210,11 +210,11 @@ def test_a_pool_from_envpool_make_is_seeded_by_the_collector(wrapped):
         pool = envpool.make("Pendulum-v1", "gymnasium", num_envs=2, max_episode_steps=5)
         return gymnasium.wrappers.vector.TransformReward(pool, lambda reward: -reward) if wrapped else pool
 
-    first, again, other = (
-        collect("dist-sync", [make] * (1 if wrapped else 2), frames=20, seed=seed)[0] for seed in (1, 1, 2)
-    )
-    assert_equal(first, again)
-    assert len(torch.cat([first, other])["observation"][:, :, 0].flatten(0, 1).unique(dim=0)) == 4 * len(first)
+    [first] = collect("dist-sync", [make] * (1 if wrapped else 2), frames=20, seed=1)
+    again, other = (collect("in-process", make, frames=20, seed=seed)[0] for seed in (1, 2))
+    assert_equal(first[0], again, ignore=[("collector", "traj_ids")])
+    starts = torch.cat([first.flatten(0, 1), other])["observation"][:, 0]
+    assert len(starts.unique(dim=0)) == len(starts)
     assert values(first, "next", "truncated") == [0, 0, 0, 0, 1] * 4 * len(first)
     assert ((first["next", "reward"] > 0) == wrapped).all()
 
