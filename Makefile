@@ -13,7 +13,8 @@ FULL := -m "full and not long" --no-skips
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-rest test-local test-cluster test-long test-newest-slurm test-oldest test-released test-gpu lint docs bench
+.PHONY: demo test test-full test-rest test-local test-cluster test-long
+.PHONY: test-newest-slurm test-oldest test-released test-gpu lint docs bench
 
 demo: $(VENV)/.installed-test  ## Collect Pong on two local nodes.
 	$(BIN)/python examples/single_machine/sync.py --num_nodes 2 --total_frames 16000

@@ -27,6 +27,18 @@ jobs:
       - name: Lint, types and all tests
         run: bash .ci/run
 
+  long:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    container:
+      image: python:3.11-bookworm
+      options: --privileged --init --shm-size=2g
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - name: Training to convergence, and real time limits
+        run: bash .ci/run test-long
+
   newest-torch:
     if: github.event_name == 'schedule'
     runs-on: ubuntu-24.04
