@@ -68,6 +68,8 @@ class PlainActor(Actor):
         if type(output) is torch.Tensor:
             return {self._action_key: to_rows(self._action_key, output, self._size)}
         action, *others = output if isinstance(output, tuple) else (output,)
+        if isinstance(action, list) and any(isinstance(each, torch.Tensor | Distribution) for each in action):
+            raise TypeError("the policy returned a list of tensors: return a tuple of outputs, or stack one action")
         outputs = {self._action_key: action}
         if isinstance(action, Distribution):
             outputs[self._action_key] = chosen = _choose(action, interaction_type() or InteractionType.RANDOM)

@@ -99,6 +99,13 @@ def test_a_module_that_needs_a_batch_gets_a_single_env_as_a_batch_of_one():
         collect("in-process", single, Plain(lambda x: int(f"no good: {list(x.shape)}")), frames=1)
 
 
+@pytest.mark.parametrize("make", [cartpole, lambda: dc.SerialEnv(2, cartpole)])
+def test_outputs_in_a_list_are_refused_and_not_taken_for_scores(make):
+    policy = Plain(lambda x: [torch.zeros_like(x[..., 0]), torch.ones_like(x[..., 0])])
+    with pytest.raises(dc.WorkerError, match="returned a list of tensors: return a tuple"):
+        collect("in-process", make, policy, frames=2)
+
+
 def test_an_output_without_the_batch_dimension_is_named():
     with pytest.raises(dc.WorkerError, match=r"'output_1' has shape \[\], but the batch size is \[2\]"):
         collect("in-process", pair, Plain(lambda x: (x, x.sum())), frames=2)
