@@ -77,7 +77,7 @@ class FrameBatches(Batches[BatchBuffer]):
         if (limits := self.options.limits().in_force()) and not joined.partial_resets:
             raise ValueError(
                 f"{limits[0]} needs envs that can be reset one by one, and worker {joined.worker}'s vector env "
-                "cannot: use -1, and give the envs a time limit of their own"
+                "cannot: leave it out, and give the envs a time limit of their own"
             )
 
     def share_batches(self, first: int, second: int) -> bool:

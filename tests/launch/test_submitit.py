@@ -7,7 +7,6 @@ import time
 import pytest
 
 from distcollect import LaunchError
-from distcollect.launch import submitit as submitter
 from distcollect.launch.base import State
 from distcollect.launch.parameters import node_parameters
 from distcollect.launch.submitit import SubmititLauncher
@@ -113,7 +112,7 @@ def test_the_id_is_found_whatever_sbatch_prints(fake_slurm, launcher, output):
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_job_whose_sbatch_timed_out_is_adopted(fake_slurm, launcher, monkeypatch, hangs):
     if hangs:
-        monkeypatch.setattr(submitter, "_SBATCH_TIMEOUT", 0.5)
+        monkeypatch.setattr("distcollect.launch.submitit._SBATCH_TIMEOUT", 0.5)
         fake_slurm.runs("sbatch", "exec /bin/sleep 60")
     else:
         fake_slurm.fails("sbatch", TIMED_OUT)
