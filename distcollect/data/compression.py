@@ -14,7 +14,8 @@ import zstandard
 
 from distcollect.util.threads import spread
 
-_IMAGE = 1024  # bytes in one step's value, below which it is not worth trying
+#: The bytes in one step's value below which it is not worth trying.
+IMAGE_BYTES = 1024
 
 
 class _Contexts(threading.local):
@@ -30,7 +31,7 @@ _contexts = _Contexts()
 
 def pays(array: np.ndarray, mode: str | None) -> bool:
     """Whether to compress an array of [rows, steps, ...]; "auto" tries two steps and wants a third saved."""
-    if mode is None or array.dtype != np.uint8 or array[0, 0].nbytes < _IMAGE:
+    if mode is None or array.dtype != np.uint8 or array[0, 0].nbytes < IMAGE_BYTES:
         return False
     if mode == "zstd":
         return True

@@ -12,11 +12,12 @@ again. There are two exceptions. Here is one row of three steps, whose episode e
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from distcollect.data.arrays import Arrays, Key, own_copy
+from distcollect.data.infos import Info, Infos
 from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, NEXT_TRUNCATED, under_next
 from distcollect.data.schema import Schema
 
@@ -44,8 +45,8 @@ class Recording:
     #: counted through all rows.
     cuts: list[int] = field(default_factory=list)
     #: The info of each row's last step, and that of each episode's, in the order of the final observations.
-    last_infos: list[dict[Any, Any]]
-    final_infos: list[dict[Any, Any]]
+    last_infos: list[Info]
+    final_infos: Infos
     #: For the images whose arrays hold a palette index for each pixel, each row's colours: [rows, 256, channels].
     palettes: Arrays = field(default_factory=dict)
     #: Given if steps were left out, so that the flags do not tell the env's episodes.

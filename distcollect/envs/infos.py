@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcollect.loop.env import Info
+from distcollect.data.infos import Info
 
 _PLAIN = (bool, int, float, str)
 #: Ends the search in a dict that holds itself.

@@ -25,7 +25,7 @@ class NativeEnv(EnvBase, ArrayEnv):  # type: ignore[override]
     """An `ArrayEnv` whose `reset` and `step` on TensorDicts come for free, through a tape of one step."""
 
     def _as_array_env(self, *, specs_are_optional: bool = False) -> ArrayEnv:
-        # The loop calls `step_into`, and so would bypass what a subclass adds to the TensorDict methods.
+        # The loop calls `bind`, and so would bypass what a subclass adds to the TensorDict methods.
         methods = ("_step", "_reset", "step", "reset")
         overridden = any(getattr(type(self), name) is not getattr(NativeEnv, name) for name in methods)
         return TensorDictAdapter(self) if overridden else self
@@ -59,7 +59,7 @@ class NativeEnv(EnvBase, ArrayEnv):  # type: ignore[override]
             for key in self.schema.keys_with(Role.STATE):
                 if key in given:
                     tape.put_rows(key, slice(0, self.rows), 0, given[key])
-            self.step_into(tape, 0, self.decode(given), 0)
+            self.bind(tape, 0).step_on_arrays(0, self.decode(given))
             outcomes = {key[1:]: column[:, 0].copy() for key, column in tape.outcomes.items()}  # less their "next"
             return from_rows(self._observation() | outcomes, size, tape.schema.groups)
 

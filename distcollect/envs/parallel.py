@@ -12,6 +12,7 @@ import numpy as np
 from distcollect.data.arrays import Arrays, Key
 from distcollect.data.buffer import BufferLayout
 from distcollect.data.group import Start
+from distcollect.data.infos import Info
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.schema import Role, Schema
@@ -20,7 +21,7 @@ from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.creator import as_array_env
 from distcollect.envs.processes import EnvProcesses, serve
 from distcollect.loop.actions import select
-from distcollect.loop.env import Info
+from distcollect.loop.env import Bound
 from distcollect.loop.errors import SpecsChanged
 from distcollect.loop.tape import Rows, Tape
 from distcollect.process.hardware import share_cpus
@@ -167,10 +168,13 @@ class ParallelEnv(EnvBatch):
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
         return [self._last_infos[row - row_offset] for row in rows]
 
-    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
-        self._step_envs(tape, t, actions, {row: self._rows_of(row) for row in rows})
-        self._put_shared(tape, t + 1, rows, 0)
-        return tape.ended(slice(0, self.rows), t)
+    def bind(self, tape: Tape, row_offset: int) -> Bound:
+        def step_into(t: int, actions: Any, rows: list[int]) -> list[int]:
+            self._step_envs(tape, t, actions, {row: self._rows_of(row) for row in rows})
+            self._put_shared(tape, t + 1, rows, 0)
+            return tape.ended(slice(0, self.rows), t)
+
+        return super().bind(tape, row_offset)._replace(step_some=step_into if self.can_step_some else None)
 
     def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> list[int]:
         self._step_envs(tape, t, actions, {i: self._rows_of(i, row_offset) for i in self._indices})
@@ -272,7 +276,7 @@ class _RemoteEnv:
         tape.rewind()
         for key, values in state.items():
             tape.put_rows(key, slice(0, tape.rows), 0, values)
-        self._env.step_into(tape, 0, actions, 0)
+        self._env.bind(tape, 0).step_on_arrays(0, actions)
         outcomes = {key: column[:, 0] for key, column in tape.outcomes.items()}
         undeclared = {key: tape.schema.fields[key].batch_dims for key in outcomes if key not in self._env.schema.fields}
         # With every step, since asking at the end of an episode would cost a round trip.

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from distcollect.data.group import Start
+from distcollect.data.infos import Info
 from distcollect.data.running_statistics import RunningStatistics, joined, shared_out
 from distcollect.data.specs import Device
 from distcollect.envs.array_env import ArrayEnv, own_arguments
 from distcollect.envs.batch import Description, EnvBatch, Factory
 from distcollect.envs.creator import as_array_env
-from distcollect.loop.env import Info
+from distcollect.loop.env import Bound
 from distcollect.loop.errors import SpecsChanged, add_place
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds
@@ -54,11 +55,6 @@ class SerialEnv(EnvBatch):
     @functools.cached_property
     def _envs(self) -> list[ArrayEnv]:
         return [as_array_env(create()) for create in self._creators]
-
-    @functools.cached_property
-    def _steppers(self) -> list[tuple[Any, int]]:
-        """Each env's `step_into` and its first row, looked up once."""
-        return [(env.step_into, i * env.rows) for i, env in enumerate(self._envs)]
 
     def _describe(self) -> None:
         self._adopt([Description.of(env) for env in self._envs])
@@ -109,26 +105,43 @@ class SerialEnv(EnvBatch):
             env.load_running_statistics(own)
 
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
-        infos = []
+        infos, envs, size = [], self._envs, self._rows_per_env
         for row in rows:
-            i = (row - row_offset) // self._rows_per_env
-            infos += self._envs[i].last_infos([row], row_offset + i * self._rows_per_env)
+            i = (row - row_offset) // size
+            infos += envs[i].last_infos([row], row_offset + i * size)
         return infos
 
-    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
-        return self.step_into(tape, t, actions, 0, [self._steppers[row] for row in rows])
+    def bind(self, tape: Tape, row_offset: int) -> Bound:
+        size = self._rows_per_env
+        bound = [env.bind(tape, row_offset + i * size) for i, env in enumerate(self._envs)]
+        takes_lists = all(each.takes_lists for each in bound)
+        steps = [each.step if each.takes_lists == takes_lists else each.step_on_arrays for each in bound]
+        resets = [each.reset for each in bound]
 
-    def step_into(
-        self, tape: Tape, t: int, actions: Any, row_offset: int, steppers: list[tuple[Any, int]] | None = None
-    ) -> list[int]:
-        ended: list[int] = []
-        for step, own_offset in steppers or self._steppers:
+        def step_into(t: int, actions: Any, envs: Iterable[int] = range(len(steps))) -> list[int]:
+            ended: list[int] = []
             try:
-                ended += step(tape, t, actions, row_offset + own_offset)
+                for i in envs:
+                    if own := steps[i](t, actions):
+                        ended += own
             except BaseException as error:
-                add_place(error, f"env {own_offset // self._rows_per_env} of a SerialEnv")
+                add_place(error, f"env {i} of a SerialEnv")
                 raise
-        return ended
+            return ended
+
+        def reset_into(t: int, rows: Sequence[int]) -> list[Info]:
+            infos: list[Info] = []
+            try:
+                for row in rows:
+                    infos += resets[row - row_offset](t, (row,))
+            except BaseException as error:
+                add_place(error, f"env {row - row_offset} of a SerialEnv")
+                raise
+            return infos
+
+        if size > 1:
+            return Bound(step_into, super().bind(tape, row_offset).reset, None, takes_lists)
+        return Bound(step_into, reset_into, step_into, takes_lists)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         self.start()
@@ -139,7 +152,6 @@ class SerialEnv(EnvBatch):
         return results
 
     def close(self) -> None:
-        vars(self).pop("_steppers", None)
         self.started = False
         with contextlib.ExitStack() as closing:  # one that raises does not keep the others open
             for env in reversed(vars(self).pop("_envs", ())):

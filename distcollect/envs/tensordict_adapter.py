@@ -28,6 +28,7 @@ from distcollect.data.arrays import (
 )
 from distcollect.data.foreign_specs import our_spec
 from distcollect.data.group import Start
+from distcollect.data.infos import Info
 from distcollect.data.keys import FLAGS, RESET, REWARD, TERMINATED, TRUNCATED
 from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import bare_action_spec, leaf_specs, observation_specs, spec_groups
@@ -36,7 +37,6 @@ from distcollect.envs.array_env import ArrayEnv, invoke, refusal
 from distcollect.envs.foreign_normalisers import VecNorms
 from distcollect.envs.infos import plain_infos
 from distcollect.envs.outcome import GroupOutcomes, outcome_role, root_flags, root_reward
-from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE, SpecsChanged
 from distcollect.loop.tape import Rows, Tape
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from distcollect.data.keys import PRESENT
 from distcollect.data.schema import Role, Schema
 from distcollect.data.spec_trees import group_dims, leaf_specs
 from distcollect.data.specs import DiscreteTensorSpec, OneHotDiscreteTensorSpec, TensorSpec
+
+#: Gives the decoded actions of one step, from what the policy wrote and the rows whose actions the env ignores.
+Decode = Callable[[Arrays, Sequence[int]], Any]
 
 
 class ActionDecoder:
@@ -37,6 +40,17 @@ class ActionDecoder:
         if self._single:
             return self._single.decode(written, leading_dims, idle_rows)
         return {key: leaf.decode(written, leading_dims, idle_rows) for key, leaf in self._leaves.items()}
+
+    def bind(self, first: Arrays, idle_rows: Sequence[int]) -> Decode:
+        """The decoder for steps whose actions have the shapes and dtypes of `first`, which is checked.
+
+        It leaves NaN among scores to `refuse_nan_actions`.
+        """
+        self(first, 1, idle_rows)
+        bound = {key: leaf.bind(first[key]) for key, leaf in self._leaves.items()}
+        if self._single:
+            return bound[self._single.key]
+        return lambda written, idle_rows: {key: decode(written, idle_rows) for key, decode in bound.items()}
 
     def decode_one(self, key: Key, written: Arrays) -> np.ndarray:
         """Decode the rows of one action."""
@@ -83,10 +97,21 @@ class _Leaf:
             raise self._refusal(action, given, f"have shape {list(self.shape)}")
         return conform(self.key, action.reshape(wanted), wanted, self.dtype).astype(self.dtype)
 
-    def _indices(self, action: np.ndarray, given: tuple[int, ...], idle_rows: Sequence[int]) -> np.ndarray:
+    def bind(self, first: np.ndarray) -> Decode:
+        key, dtype, wanted = self.key, self.dtype, (len(first), *self.shape)
+        if first.dtype.kind in "biuf" and self._are_scores(first.shape[1:]) and first.shape[:-1] == wanted:
+            return lambda written, idle_rows: written[key].argmax(-1)
+        if first.dtype.kind == dtype.kind == "f" and first.shape == wanted:
+            return lambda written, idle_rows: written[key].astype(dtype)
+        return lambda written, idle_rows: self.decode(written, 1, idle_rows)
+
+    def _are_scores(self, given: tuple[int, ...]) -> bool:
         """The shape alone says whether these are scores or indices, so a policy's first call fixes their meaning."""
         is_one_each = given[:-1] == self.shape or (len(given) == 1 and math.prod(self.shape) == 1)
-        if given and given[-1] == self.n and is_one_each:
+        return bool(self.n) and given[-1:] == (self.n,) and is_one_each
+
+    def _indices(self, action: np.ndarray, given: tuple[int, ...], idle_rows: Sequence[int]) -> np.ndarray:
+        if self._are_scores(given):
             # argmax takes NaN for the largest value, so this finds any NaN in a fraction of the time that isnan takes.
             if action.dtype.kind == "f" and math.isnan(action.item(action.argmax())):
                 self._refuse_nan(action, idle_rows)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import itertools
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from distcollect.data.arrays import Key
+from distcollect.data.infos import each_info
 from distcollect.data.keys import NEXT_TRUNCATED
 from distcollect.data.recording import Recording
 from distcollect.data.schema import Schema
-from distcollect.loop.env import SteppedEnv
+from distcollect.loop.env import Bound, SteppedEnv
 from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.running_episodes import RunningEpisodes
-from distcollect.loop.tape import Tape
 
 
 class Ending:
@@ -32,8 +32,6 @@ class Ending:
     ) -> None:
         self.options = options
         self.episodes = RunningEpisodes(env, recorder, steps=steps, limits=options.limits, as_indices=as_indices)
-        #: Takes one step, as the env's `step_into` does.
-        self.step: Callable[[Tape, int, Any, int], Sequence[int]] = env.step_into
         #: The first step after which `after_step` must run even if no episode ends.
         self.next_check = 0
         #: Whether the next recording of frames begins with new episodes.
@@ -42,6 +40,11 @@ class Ending:
     def rewind(self) -> None:
         """Make the tape ready for its step 0."""
         raise NotImplementedError
+
+    def bind(self) -> Bound:
+        """The env, bound to the tape that has just been rewound."""
+        self._bound = self.episodes.env.bind(self.episodes.tape, 0)
+        return self._bound
 
     def after_step(self, t: int, ended: Sequence[int]) -> bool:
         """Deal with the rows that `ended` on step `t`. Returns whether to leave the rest of the tape empty."""
@@ -64,9 +67,9 @@ class ResetAtEnd(Ending):
 
     def after_step(self, t: int, ended: Sequence[int]) -> bool:
         episodes = self.episodes
-        if rows := episodes.cut_at_limits(t, ended):
-            episodes.keep_ends(rows, t + 1)
-            episodes.env.reset_into(episodes.tape, t + 1, rows, 0)
+        if rows := episodes.cut_at_limits(t, ended) if t >= episodes.next_check else ended:
+            episodes.finals.keep(rows, t + 1)
+            episodes.final_infos.append(self._bound.reset(t + 1, rows))
             episodes.begin(rows, t + 1)
             self.next_check = episodes.next_check
         return False
@@ -77,7 +80,7 @@ class ResetAtEnd(Ending):
         steps = Recording(
             observations={key: column[:, :taken] for key, column in obs.items()},
             last_observations={key: column[:, taken] for key, column in obs.items()},
-            final_observations=episodes.final_observations(),
+            final_observations=episodes.finals.arrays(),
             columns={key: column[:, :taken] for key, column in episodes.columns().items()},
             steps_before=self._steps_before,
             last_infos=episodes.env.last_infos(episodes.all_rows, 0),
@@ -100,9 +103,8 @@ def truncate_last_step(schema: Schema, steps: Recording) -> None:
         on_last_step = last[key]
         on_last_step[ended] = finals[earlier_ends:]
         steps.final_observations[key] = np.concatenate([finals[:earlier_ends], on_last_step])
-    infos = iter(steps.final_infos[earlier_ends:])
-    steps.final_infos[earlier_ends:] = [
-        next(infos) if ended[row] else info for row, info in enumerate(steps.last_infos)
-    ]
+    infos = each_info(steps.final_infos)
+    earlier = list(itertools.islice(infos, earlier_ends))
+    steps.final_infos = [earlier, [next(infos) if ended[row] else info for row, info in enumerate(steps.last_infos)]]
     steps.cuts += ((np.flatnonzero(~ended) + 1) * done.shape[1] - 1).tolist()
     steps.columns[NEXT_TRUNCATED][~ended, -1] = True

@@ -7,17 +7,17 @@ import itertools
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from distcollect.data.arrays import Arrays, format_key
 from distcollect.data.group import Group
+from distcollect.data.infos import each_info
 from distcollect.data.recording import Recording
 from distcollect.data.widening import end_to_end, form_of
 from distcollect.loop.actions import refuse_nan_actions
 from distcollect.loop.ending import Ending
-from distcollect.loop.env import SteppedEnv
+from distcollect.loop.env import Bound, SteppedEnv
 from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.tape import Tape
@@ -44,8 +44,6 @@ class IdleAtEnd(Ending):
         self._env, self._recorder, self._longest = env, recorder, options.limits.max_frames_per_traj
         #: The step of the tape before which each row's episode ends. It is negative if that was on an earlier tape.
         self._recorded_until = np.zeros(env.rows, np.int64)
-        if env.can_step_some:
-            self.step = self._step_running_rows
 
     def begin(self, group: Group) -> None:
         """Reset the envs. Nothing that an earlier group did may show after this."""
@@ -87,10 +85,11 @@ class IdleAtEnd(Ending):
             for column in self.episodes.tape.obs.values():
                 column[rows, t + 1 :] = column[rows, t : t + 1]
 
-    def _step_running_rows(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
-        if not self._idle:
-            return self._env.step_into(tape, t, actions, row_offset)
-        return self._env.step_some_into(tape, t, actions, self._running)
+    def bind(self) -> Bound:
+        bound = super().bind()
+        if (step_some := bound.step_some) is None:
+            return bound
+        return bound._replace(step=lambda t, actions: step_some(t, actions, self._running))
 
     def after_step(self, t: int, ended: Sequence[int]) -> bool:
         episodes = self.episodes
@@ -141,7 +140,8 @@ class IdleAtEnd(Ending):
                 for key, last in tapes[-1].items()
             }
 
-        finals = {key: values[by_row] for key, values in self.episodes.final_observations().items()}
+        finals = {key: values[by_row] for key, values in self.episodes.finals.arrays().items()}
+        infos = list(each_info(self.episodes.final_infos))
         return Recording(
             observations=as_one_row(observations),
             last_observations={key: values[-1:] for key, values in finals.items()},
@@ -149,7 +149,7 @@ class IdleAtEnd(Ending):
             columns=as_one_row(columns),
             steps_before=np.zeros(1, np.int64),
             last_infos=[{}],
-            final_infos=[self.episodes.final_infos[place] for place in by_row],
+            final_infos=[[infos[place] for place in by_row]],
         )
 
 

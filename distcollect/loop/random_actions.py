@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,15 +124,22 @@ class LegalActions:
         self._tape: Tape | None = None
         self._warned: set[Key] = set()
 
-    def among(self, drawn: Any, *, tape: Tape, columns: Arrays, episode_start: np.ndarray) -> Any:
-        """`drawn` itself if there is no mask. Otherwise, a stand-in whose item `t` is legal after observation `t`.
+    def among(
+        self, drawn: Any, *, tape: Tape, columns: Arrays, episode_start: np.ndarray, as_lists: bool
+    ) -> Callable[[int], Any]:
+        """What gives step `t` of `drawn`, made legal for observation `t` if there is a mask.
 
         `drawn` are decoded actions with time first, and `columns` record them.
         """
         is_new, self._tape = tape is not self._tape, tape  # a mask in `info` may come only with the first step
-        if not self._masks_on(tape) and not is_new:
-            return drawn
-        return _ByStep(lambda t: self._take(select(drawn, t), tape, t, columns, episode_start))
+        if self._masks_on(tape) or is_new:
+
+            def legal(t: int) -> Any:
+                actions = self._take(select(drawn, t), tape, t, columns, episode_start)
+                return actions.tolist() if as_lists else actions
+
+            return legal
+        return drawn.tolist().__getitem__ if as_lists else partial(select, drawn)
 
     def _take(self, actions: Any, tape: Tape, t: int, columns: Arrays, episode_start: np.ndarray) -> Any:
         for mask in self._masks_on(tape):
@@ -157,13 +164,3 @@ class LegalActions:
                     self._warned.add(key)
                     warn_of_misfit(key, forms[key])
         return self._masks
-
-
-@dataclass(frozen=True)
-class _ByStep:
-    """Actions that are worked out when they are looked up."""
-
-    take: Callable[[int], Any]
-
-    def __getitem__(self, t: int) -> Any:
-        return self.take(t)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+from collections.abc import Callable, Iterable
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from distcollect.data.arrays import Arrays, Key, blank, format_key, own_copy, same_values
+from distcollect.data.arrays import Arrays, Key, Shape, blank, format_key, own_copy, same_values
 from distcollect.data.keys import FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_COUNT, under_next
 from distcollect.data.schema import Field, Role, Schema
+from distcollect.loop.actions import Decode
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.errors import clear_blame
 from distcollect.loop.random_actions import LegalActions, RandomActions, RandomPolicy
-from distcollect.loop.tape import Tape
+from distcollect.loop.tape import Tape, new_column
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
 from distcollect.policy.local_actor import LocalActor
 from distcollect.policy.networks import Networks
@@ -61,16 +65,33 @@ class Recorder:
         self.columns: Arrays = {}
         #: The fields of `columns`. Recurrent state has one field for its two columns, and is sent once.
         self.schema = Schema()
-        #: Those of `columns` that the policy writes on each step.
-        self._outputs: Arrays = {}
+        #: Those of `columns` that the policy writes on each step, with time first, and a step's shape and dtype.
+        self._outputs: dict[Key, tuple[np.ndarray, Shape, np.dtype]] = {}
+        #: Decodes actions of the form that they had on the first call.
+        self._decode: Decode | None = None
         #: The recurrent state that the next step starts from, by its key at the root: [rows, ...].
         self._state: Arrays = {}
         self.recurrent = False
         #: The entries of the running episodes' tasks, which are inputs on every step: [rows, ...].
         self.task_inputs: Arrays = {}
+        #: The time spent on choosing actions, since somebody last cleared this.
+        self.seconds = 0.0
 
-    def draw(self, tape: Tape, episode_start: np.ndarray) -> Any:
-        """Random actions for the whole tape, decoded, with time first. Take each step's only when that step is next."""
+    def bind(self, tape: Tape, episode_start: np.ndarray, *, random: bool, as_lists: bool) -> Callable[[int], Any]:
+        """What gives the decoded actions for step `t`, when that step is next, during one filling of the tape.
+
+        Each row's episode began on step `episode_start` of the tape. The caller keeps that array up to date.
+        `as_lists` is the env's `takes_lists`.
+        """
+        if not (random or self.always_random):
+            return self._bind_policy(tape, episode_start, as_lists=as_lists)
+        began = perf_counter()
+        drawn = self.draw(tape, episode_start, as_lists=as_lists)
+        self.seconds += perf_counter() - began
+        return drawn
+
+    def draw(self, tape: Tape, episode_start: np.ndarray, *, as_lists: bool) -> Callable[[int], Any]:
+        """`bind` for random actions, which are drawn for the whole tape at once."""
         actions = self._random.draw(tape.steps)
         if self.always_random:
             self.columns = actions
@@ -84,50 +105,68 @@ class Recorder:
             self.rows.previous_step = None
             self._env.decode.rewrite(actions, self.columns)
         drawn = self._env.decode({key: self.columns[key].swapaxes(0, 1) for key in actions}, leading_dims=2)
-        return self._legal.among(drawn, tape=tape, columns=self.columns, episode_start=episode_start)
+        return self._legal.among(drawn, tape=tape, columns=self.columns, episode_start=episode_start, as_lists=as_lists)
 
     def learn_keys(self, tape: Tape, episode_start: np.ndarray) -> None:
         """Call the policy once without using its actions, so that the warm-up has the keys that it writes."""
         idle, self.rows.idle = self.rows.idle, range(tape.rows)
         state = {key: own_copy(tape.obs[key][:, 0]) for key in self._env_state}
         with self._actor.trial():
-            self.act(tape, 0, episode_start)
+            self._bind_policy(tape, episode_start, as_lists=False)(0)
         for key, values in state.items():  # which the policy may have set
             tape.obs[key][:, 0] = values
         self.rows.idle = idle
 
-    def act(self, tape: Tape, t: int, episode_start: np.ndarray) -> Any:
-        """The decoded actions for step `t`. Each row's episode began on step `episode_start` of the tape."""
-        inputs = {key: tape.read(key, slice(None), t) for key in tape.obs}
+    def _bind_policy(self, tape: Tape, episode_start: np.ndarray, *, as_lists: bool) -> Callable[[int], Any]:
+        rows, observations, actor, record = self.rows, tape.obs, self._actor, self._record
+        rows.episode_start = episode_start
+        # Before the first call it is not known.
+        has_more_inputs = not self._decode or self._state or self.task_inputs or self.wants_is_init or self.counts_steps
+
+        def act(t: int) -> Any:
+            began, inputs = perf_counter(), {}
+            for key, column in observations.items():  # the policy may edit its inputs
+                inputs[key] = copy.deepcopy(column[:, t]) if column.dtype.hasobject else column[:, t].copy()
+            if has_more_inputs:
+                self._add_inputs(inputs, t, episode_start)
+            rows.step = t
+            try:
+                written = actor.act(inputs, rows)
+            except BaseException as error:
+                clear_blame(error)
+                raise
+            rows.previous_step = t
+            for key in self._env_state:
+                if key in written:
+                    tape.put_rows(key, slice(0, tape.rows), t, written.pop(key))
+            actions = record(tape, t, written, inputs)
+            self.seconds += perf_counter() - began
+            return actions.tolist() if as_lists else actions
+
+        return act
+
+    def _add_inputs(self, inputs: Arrays, t: int, episode_start: np.ndarray) -> None:
         for key, value in self._state.items():
             self.columns[key][:, t] = value
             inputs[key] = own_copy(value)
-        if self.task_inputs:
-            inputs |= {key: own_copy(value) for key, value in self.task_inputs.items()}
+        for key, value in self.task_inputs.items():
+            inputs[key] = own_copy(value)
         if self.wants_is_init:
             inputs[IS_INIT] = (episode_start == t)[:, None]
         if self.counts_steps:
             inputs[STEP_COUNT] = (t - episode_start)[:, None]
-        rows = self.rows
-        rows.step, rows.episode_start = t, episode_start
-        try:
-            written = self._actor.act(inputs, rows)
-        except BaseException as error:
-            clear_blame(error)
-            raise
-        rows.previous_step = t
-        for key in self._env_state:
-            if key in written:
-                tape.put_rows(key, slice(0, tape.rows), t, written.pop(key))
-        actions = self._env.decode(written, 1, rows.idle)
-        if not self.columns:
-            self.wants_is_init |= self._actor.reads_is_init and IS_INIT not in inputs
+
+    def _record(self, tape: Tape, t: int, written: Arrays, inputs: Arrays) -> Any:
+        """Store what the policy wrote, and return the decoded actions."""
+        if self._decode is None:
+            self._decode = self._env.decode.bind(written, self.rows.idle)
             self._allocate(tape, written, inputs)
-        self._record(tape, t, written)
-        return actions
+        self._store(t, written)
+        return self._decode(written, self.rows.idle)
 
     def _allocate(self, tape: Tape, written: Arrays, inputs: Arrays) -> None:
         """Make the columns, from what the policy wrote on its first call."""
+        self.wants_is_init |= self._actor.reads_is_init and IS_INIT not in inputs
         for key, value in written.items():
             self._add_column(tape, key, value)
         for key in self._state:  # a first state, the policy's own or the env's; from now on it is an input
@@ -140,20 +179,18 @@ class Recorder:
                 self.columns[key][:, 0] = written.pop(key)
             elif key in inputs:
                 self.columns[key][:, 0] = tape.obs[key][:, 0]
-        self._outputs = {key: self.columns[key] for key in written}
-        self._describe_columns()
-        self._carry_outputs()
+        self._expect_outputs(written)
 
-    def _carry_outputs(self) -> None:
-        actions = self._env.decode.group_dims
-        self.rows.carried = {
-            key: each for key, each in self._outputs.items() if key[0] != "next" and key not in actions
-        }
+    def _expect_outputs(self, keys: Iterable[Key]) -> None:
+        columns, actions = {key: self.columns[key] for key in keys}, self._env.decode.group_dims
+        self._outputs = {key: (each.swapaxes(0, 1), each[:, 0].shape, each.dtype) for key, each in columns.items()}
+        self.rows.carried = {key: each for key, each in columns.items() if key[0] != "next" and key not in actions}
+        self._describe_columns()
 
     def _add_column(self, tape: Tape, key: Key, value: np.ndarray) -> None:
         if key[0] == "collector":
             raise ValueError(f"the policy wrote {format_key(key)}, but 'collector' is for the collector's own entries")
-        self.columns[key] = blank((tape.rows, tape.steps, *value.shape[1:]), value.dtype)
+        self.columns[key] = new_column(tape.rows, tape.steps, value.shape[1:], value.dtype)
         if key[0] == "next":
             self.columns.setdefault(key[1:], blank(self.columns[key].shape, value.dtype))
             self._state[key[1:]] = value
@@ -170,21 +207,21 @@ class Recorder:
                 fields[key] = dataclasses.replace(fields.pop(under_next(key)), also_under_next=True)
         self.schema = Schema(fields)
 
-    def _record(self, tape: Tape, t: int, written: Arrays) -> None:
+    def _store(self, t: int, written: Arrays) -> None:
         if written.keys() != self._outputs.keys():
             changed = ", ".join(map(format_key, sorted(written.keys() ^ self._outputs.keys())))
             raise ValueError(
                 f"the policy must write the same keys on every step, but wrote {changed} on some only: "
                 "write each key from the first step on, and to keep a value, write back the one that you are given"
             )
-        for key, column in self._outputs.items():
+        for key, (by_step, shape, dtype) in self._outputs.items():
             value = written[key]
-            if value.shape[1:] != column.shape[2:] or value.dtype != column.dtype:
+            if value.shape != shape or (value.dtype is not dtype and value.dtype != dtype):
                 raise ValueError(
-                    f"the policy wrote {format_key(key)} with shape {list(column.shape[2:])} and dtype {column.dtype}, "
+                    f"the policy wrote {format_key(key)} with shape {list(shape[1:])} and dtype {dtype}, "
                     f"and later with shape {list(value.shape[1:])} and dtype {value.dtype}"
                 )
-            column[:, t] = own_copy(value) if value.dtype.kind == "O" else value
+            by_step[t] = own_copy(value) if dtype.hasobject else value
         for key in self._state:
             self._state[key] = own_copy(written[under_next(key)])
 
@@ -211,12 +248,16 @@ class LenientRecorder(Recorder):
     The policy may write a key on some steps only, or in several dtypes, and a TensorDict env sees all that it wrote.
     """
 
-    def _record(self, tape: Tape, t: int, written: Arrays) -> None:
-        complete = {key: blank(column[:, t].shape, column.dtype) for key, column in self._outputs.items()}
+    def _record(self, tape: Tape, t: int, written: Arrays, inputs: Arrays) -> Any:
+        actions = self._env.decode(written, 1, self.rows.idle)
+        if not self.columns:
+            self._allocate(tape, written, inputs)
+        complete = {key: blank(shape, dtype) for key, (_, shape, dtype) in self._outputs.items()}
         for key, value in written.items():
             complete[key] = self._make_room(tape, key, value)
-        super()._record(tape, t, complete)
+        self._store(t, complete)
         self._env.see_outputs(written)
+        return actions
 
     def _make_room(self, tape: Tape, key: Key, value: np.ndarray) -> np.ndarray:
         """Add or widen the column of `key`, and return `value` in the column's dtype."""
@@ -226,7 +267,5 @@ class LenientRecorder(Recorder):
             return value
         else:
             self.columns[key] = self.columns[key].astype(np.result_type(self.columns[key], value))
-        self._outputs[key] = self.columns[key]
-        self._describe_columns()
-        self._carry_outputs()
+        self._expect_outputs([*self._outputs, key])
         return value.astype(self.columns[key].dtype)

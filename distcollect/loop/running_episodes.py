@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from distcollect.data.arrays import Arrays, Key
-from distcollect.data.widening import end_to_end, form_of
-from distcollect.loop.env import Info, SteppedEnv
+from distcollect.data.infos import Infos
+from distcollect.loop.env import SteppedEnv
+from distcollect.loop.finals import Finals
 from distcollect.loop.options import EpisodeLimits
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.tape import Tape
@@ -37,12 +38,11 @@ class RunningEpisodes:
         self.taken = 0
         #: The step of the tape on which each row's episode began. It is negative if that was on an earlier tape.
         self.start = np.zeros(env.rows, np.int64)
+        self._start = self.start.data  # which takes a number sooner
         #: The first step after which an episode may have reached a limit.
         self.next_check = sys.maxsize
         self._has_limits = bool(limits.in_force())
-        #: For each step on which episodes ended: how many did, and their final observations.
-        self._finals: list[tuple[int, Arrays]] = []
-        self.final_infos: list[Info] = []
+        self.forget_ends()
 
     def rewind(self, *, reset: bool = False) -> None:
         """Begin the tape again: from the observation after its last step, or with new episodes in every row."""
@@ -54,10 +54,12 @@ class RunningEpisodes:
             self.env.reset_into(self.tape, 0, self.all_rows, 0)
             self.begin(self.all_rows, 0)
 
-    def begin(self, rows: list[int], t: int) -> None:
+    def begin(self, rows: Sequence[int], t: int) -> None:
         """Note that these rows start trajectories on step `t`."""
-        self.start[rows[0] if len(rows) == 1 else rows] = t
-        self.recorder.clear_state(self.tape, t, rows)
+        for row in rows:
+            self._start[row] = t
+        if self.recorder.recurrent:
+            self.recorder.clear_state(self.tape, t, list(rows))
         if self._has_limits:
             self.next_check = self._limits.next_check(self.start)
 
@@ -73,24 +75,12 @@ class RunningEpisodes:
 
     def keep_ends(self, rows: list[int], t: int) -> None:
         """Copy observation `t` of `rows` and their infos, which a reset is about to overwrite."""
-        self.final_infos += self.env.last_infos(rows, 0)
-        index = slice(rows[0], rows[0] + 1) if len(rows) == 1 else np.array(rows)  # a slice is much quicker
-        self._finals.append((len(rows), {key: column[index, t].copy() for key, column in self.tape.obs.items()}))
+        self.final_infos.append(self.env.last_infos(rows, 0))
+        self.finals.keep(rows, t)
 
     def forget_ends(self) -> None:
-        self._finals, self.final_infos = [], []
-
-    def final_observations(self) -> Arrays:
-        """Those that `keep_ends` has kept, in its order."""
-        finals = {}
-        for key, column in self.tape.obs.items():
-            if key in self.env.schema.fields and self._finals:
-                finals[key] = np.concatenate([values[key] for _, values in self._finals], dtype=column.dtype)
-            else:
-                finals[key] = end_to_end(
-                    [(0, {key: column[:0, 0]}), *self._finals], key, form=form_of(column, leading=2)
-                )
-        return finals
+        self.finals = Finals(self.tape, declared=self.env.schema)
+        self.final_infos: Infos = []
 
     def columns(self) -> Arrays:
         """What the policy and the env have written for each step: [rows, steps of the tape, ...]."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from time import perf_counter
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from distcollect.data.arrays import Key
 from distcollect.data.keys import IS_INIT, STEP_COUNT, under_next
 from distcollect.data.recording import Recording, episode_ends
 from distcollect.data.schema import Field, Role, Schema
-from distcollect.loop.actions import refuse_nan_actions, select
+from distcollect.loop.actions import refuse_nan_actions
 from distcollect.loop.ending import Ending
 
 _STEP_COUNT = Field(shape=(1,), dtype=np.dtype(np.int64), role=Role.INFO)
@@ -27,8 +26,6 @@ class Stepper:
 
     def __init__(self, ending: Ending) -> None:
         self.ending, self.recorder = ending, ending.episodes.recorder
-        #: The time spent on choosing actions, since somebody last cleared this.
-        self.policy_seconds = 0.0
         self._schema = Schema()
         #: The tape's and the recorder's schemas, as they were when `_schema` was made from them.
         self._schema_sources = (Schema(), Schema())
@@ -59,32 +56,22 @@ class Stepper:
         """`is_first_tape` is for `node/call_watch.py`, which reads it from the stack."""
         ending, episodes, recorder = self.ending, self.ending.episodes, self.recorder
         ending.rewind()
-        tape, episode_start, step = episodes.tape, episodes.start, ending.step
+        step, _, _, takes_lists = ending.bind()
         with self._acting():
-            began = perf_counter()
-            drawn = recorder.draw(tape, episode_start) if random or recorder.always_random else None
-            if isinstance(drawn, dict):
-                drawn = [select(drawn, t) for t in range(tape.steps)]
-            policy_seconds = perf_counter() - began
-            for t in range(tape.steps):
-                if drawn is None:
-                    began = perf_counter()
-                    actions = recorder.act(tape, t, episode_start)
-                    policy_seconds += perf_counter() - began
-                else:
-                    actions = drawn[t]
-                ended = step(tape, t, actions, 0)
+            choose = recorder.bind(episodes.tape, episodes.start, random=random, as_lists=takes_lists)
+            for t in range(episodes.tape.steps):
+                ended = step(t, choose(t))
                 if recorder.recurrent:
-                    recorder.check_state(tape, t)
+                    recorder.check_state(episodes.tape, t)
                 if (ended or t >= ending.next_check) and ending.after_step(t, ended):
                     break
         episodes.taken = t + 1
-        self.policy_seconds += policy_seconds
 
     def _finish(self, steps: Recording) -> Recording:
         """Add what follows from the flags."""
-        columns, done = steps.columns, steps.done()
-        step_count = _step_counts(done[..., 0], steps.steps_before)[..., None]
+        columns = steps.columns
+        if self.recorder.counts_steps or self.recorder.wants_is_init:
+            step_count = _step_counts(steps.done()[..., 0], steps.steps_before)[..., None]
         if self.recorder.counts_steps:
             columns[STEP_COUNT], columns[under_next(STEP_COUNT)] = step_count, step_count + 1
         if self.recorder.wants_is_init:
@@ -93,7 +80,7 @@ class Stepper:
         for key in self.recorder.schema.stored_once:  # recurrent state, which goes on like an observation
             after = columns[under_next(key)]
             steps.observations[key], steps.last_observations[key] = columns[key], after[:, -1]
-            steps.final_observations[key] = after[episode_ends(done)]
+            steps.final_observations[key] = after[episode_ends(steps.done())]
         steps.palettes = self.ending.episodes.tape.palettes
         return steps.with_schema(self._current_schema())
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from distcollect.data.arrays import OBJECT, Arrays, Key, Shape, as_array, blank, conform, format_key, own_copy
+from distcollect.data.compression import IMAGE_BYTES
 from distcollect.data.keys import NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED, REWARD
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.data.widening import OBJECTS, Form, common_form, form_of, holds, widened
@@ -24,8 +25,21 @@ def reward_shape(given: Shape) -> Shape:
     return (1,) if math.prod(given) == 1 else tuple(given)
 
 
+def new_column(rows: int, steps: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A blank array of [rows, steps, ...].
+
+    Small values lie step by step, since a step touches every row. Images lie row by row, as they are compressed.
+    """
+    if math.prod(shape) * dtype.itemsize >= IMAGE_BYTES:
+        return blank((rows, steps, *shape), dtype)
+    return blank((steps, rows, *shape), dtype).swapaxes(0, 1)
+
+
 class Tape:
     """Room for `steps` steps of `rows` envs. Step t leads from observation t to observation t + 1."""
+
+    #: None until the first reward has shown it.
+    reward_shape: Shape | None = None
 
     def __init__(self, schema: Schema, *, rows: int, steps: int, as_indices: Collection[Key] = ()) -> None:
         self.rows, self.steps = rows, steps
@@ -34,7 +48,7 @@ class Tape:
         self._from_specs = set(schema.fields)
         #: Observations, and all else that lies between two steps: [rows, steps + 1, ...].
         self.obs: Arrays = {
-            key: blank((rows, steps + 1, *field.shape), field.dtype) for key, field in schema.stored_once.items()
+            key: new_column(rows, steps + 1, field.shape, field.dtype) for key, field in schema.stored_once.items()
         }
         #: The images `as_indices` have a palette index for each pixel. The env writes each row's colours here, before
         #: it first uses their indices: [rows, 256, channels].
@@ -44,11 +58,9 @@ class Tape:
             self.obs[key], self.palettes[key] = np.zeros(shape, np.uint8), np.zeros((rows, 256, channels), np.uint8)
         #: Rewards and flags, by their keys in a batch: [rows, steps, ...].
         self.outcomes: Arrays = {
-            key: blank((rows, steps, *field.shape), field.dtype) for key, field in schema.per_step.items()
+            key: new_column(rows, steps, field.shape, field.dtype) for key, field in schema.per_step.items()
         }
         self._flags = [column for key, column in self.outcomes.items() if schema.fields[key].role is Role.FLAG]
-        #: None until the first reward has shown it.
-        self._reward_shape: Shape | None = None
         self._make_views()
 
     def _make_views(self) -> None:
@@ -65,16 +77,22 @@ class Tape:
         """A view of the reward of an env that has one number as its reward: [rows, steps]."""
         return self.outcomes[NEXT_REWARD].squeeze(2)
 
+    def vectors(self, key: Key) -> memoryview | None:
+        """The numbers of an observation that is a vector, by step and then by row. None if they do not lie so."""
+        by_step = self.obs[key].swapaxes(0, 1)
+        lies_so = by_step.ndim == 3 and by_step.dtype.kind in "biuf" and by_step.flags.c_contiguous
+        return by_step.reshape(-1).data if lies_so else None
+
     def expect_reward(self, shape: Shape) -> None:
         """Say what shape the rewards have. Few envs declare it, so the first reward sets it for the others."""
-        if shape == self._reward_shape:
+        if shape == self.reward_shape:
             return
-        if self._reward_shape is not None:
+        if self.reward_shape is not None:
             raise ValueError(
-                f"{format_key(REWARD)} should have shape {list(self._reward_shape)}, as the first reward had, "
+                f"{format_key(REWARD)} should have shape {list(self.reward_shape)}, as the first reward had, "
                 f"but has shape {list(shape)}"
             )
-        self._reward_shape, field = shape, self.schema.fields[NEXT_REWARD]
+        self.reward_shape, field = shape, self.schema.fields[NEXT_REWARD]
         if shape != field.shape:
             self.outcomes[NEXT_REWARD] = blank((self.rows, self.steps, *shape), field.dtype)
             self.schema = self.schema.with_fields({NEXT_REWARD: dataclasses.replace(field, shape=shape)})
@@ -169,7 +187,7 @@ class Tape:
     def put_outcome(self, rows: slice, t: int, reward: Any, terminated: Any, truncated: Any) -> list[int]:
         """Store a reward and two flags for each of `rows`, and return the rows that ended."""
         rewards, count = as_array(reward), rows.stop - rows.start
-        if rewards.ndim == 1 and self._reward_shape == (1,):  # the usual case, in fewer operations
+        if rewards.ndim == 1 and self.reward_shape == (1,):  # the usual case, in fewer operations
             column = self.outcomes[NEXT_REWARD]
             column[rows, t, 0] = conform(REWARD, rewards, (count,), column.dtype)
         else:

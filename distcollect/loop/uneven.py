@@ -48,7 +48,7 @@ class DummyStepAtEnd(Ending):
         self._rows.idle = ended
         self._real_steps += self._is_real[:, t]
         if ended:
-            self.episodes.final_infos += self.episodes.env.last_infos(list(ended), 0)
+            self.episodes.final_infos.append(self.episodes.env.last_infos(list(ended), 0))
         return t + 1 >= self._steps and bool(self._real_steps.min() >= self._steps)
 
     def take(self) -> Recording:
@@ -58,7 +58,7 @@ class DummyStepAtEnd(Ending):
         steps.played, steps.cuts = self._played(), []
         steps.last_infos = episodes.env.last_infos(episodes.all_rows, 0)
         cut_rows = steps.played.ended.rows[steps.played.is_cut]
-        steps.final_infos = episodes.final_infos + [steps.last_infos[row] for row in cut_rows]
+        steps.final_infos = [*episodes.final_infos, [steps.last_infos[row] for row in cut_rows]]
         return steps
 
     def _first_real_steps(self) -> Recording:
@@ -83,7 +83,7 @@ class DummyStepAtEnd(Ending):
             columns=columns,
             steps_before=self._steps_before,
             last_infos=[{}] * len(rows),  # `take` gives those of the played episodes instead
-            final_infos=[{}] * len(end_rows),
+            final_infos=[[{}] * len(end_rows)],
         )
 
     @np.errstate(all="ignore")  # rewards may be infinite

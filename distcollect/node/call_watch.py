@@ -26,7 +26,6 @@ _KINDS = {
     "draw": _RANDOM_ACTIONS,
     "act": _POLICY,
     "step_into": _STEP,
-    "step_some_into": _STEP,
 }
 _ENV_METHOD = "call"
 _LOOP = "_fill_tape"

@@ -116,12 +116,15 @@ class DirectActor(Actor):
 
     def __init__(self, policy: Any, *, in_keys: Sequence[Key], out_key: Key, batch_size: Shape) -> None:
         self._policy, self._in_keys, self._out_key, self._size = policy, in_keys, out_key, batch_size
+        self._module = policy.module
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
-        key, size = self._out_key, self._size
-        output = self._policy.module(
-            *[to_tensor(inputs[each] if size else inputs[each][0, ...]) for each in self._in_keys]
-        )
+        if not rows.step:  # the lookup takes as long as a small layer, and the script acts only between tapes
+            self._module = self._policy.module
+        key, size, tensors = self._out_key, self._size, []
+        for each in self._in_keys:
+            tensors.append(to_tensor(inputs[each] if size else inputs[each][0, ...]))
+        output = self._module(*tensors)
         if not isinstance(output, torch.Tensor):
             return output_rows(key, output[0] if isinstance(output, tuple) else output, size)
         return {key: to_rows(key, output, size)}

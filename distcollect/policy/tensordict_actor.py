@@ -55,6 +55,7 @@ class TensorDictActor(Actor):
         self._rows = Rows()
         #: What `rows.carried` was when the names below were last brought up to date.
         self._carried: Arrays = {}
+        self._carried_keys: dict[str, list[Key]] = {}
         #: The names that the policy gets on every call, and those that wait until it asks.
         self._given: set[str] = set()
         self._waiting: set[str] = {_IS_INIT}
@@ -66,8 +67,14 @@ class TensorDictActor(Actor):
         self._rows = rows
         if self._calls and rows.carried is not self._carried:
             self._carry(rows.carried, other_inputs=inputs)
-        given = {key: to_tensor(values.reshape(self._size + values.shape[1:])) for key, values in inputs.items()}
-        td = nest(given | self._flags, self._size, groups=self._keys.groups)
+        if self._is_compiled and self._waiting:
+            self._given |= self._waiting
+            self._waiting = set()
+        given = self._as_tensors(inputs) | self._flags
+        if self._given:  # in one order everywhere, since some are drawn at random
+            for key, value in self._entries(sorted(self._given)).items():
+                given.setdefault(key, value)
+        td = nest(given, self._size, groups=self._keys.groups)
         if self._device.type != "cpu":
             td = td.to(self._device)
             given = dict(leaves(td))
@@ -107,6 +114,7 @@ class TensorDictActor(Actor):
     def _carry(self, carried: Arrays, *, other_inputs: Arrays) -> None:
         self._carried = carried
         names = {key[0] for key in carried}
+        self._carried_keys = {name: [key for key in carried if key[0] == name] for name in names}
         present = {key[0] for key in other_inputs}
         self._given |= names & present  # a lookup inside a group that is there anyway would go unnoticed
         self._waiting = (self._waiting | names) - self._given
@@ -114,13 +122,6 @@ class TensorDictActor(Actor):
             self._waiting.discard(_IS_INIT)
 
     def _call(self, td: TensorDictBase) -> Any:
-        if self._is_compiled and self._waiting:
-            self._given |= self._waiting
-            self._waiting = set()
-        for name in sorted(self._given):  # in one order everywhere, since some are drawn at random
-            for key, value in self._entries(name).items():
-                if key not in td:
-                    td.set(key, value)
         asked: set[str] = set()
         self._calls += 1
         if not self._waiting:
@@ -158,23 +159,27 @@ class TensorDictActor(Actor):
         """The entry or group that the policy has just asked for."""
         self._waiting.discard(name)
         self._given.add(name)
-        return nest(self._entries(name), self._size).get(name).to(self._device)
+        return nest(self._entries([name]), self._size).get(name).to(self._device)
 
-    def _entries(self, name: str) -> dict[Key, Any]:
-        starts = self._rows.starts()
-        rows = {key: self._last_written(key, starts) for key in self._carried if key[0] == name}
-        rows = rows or {IS_INIT: starts[:, None]}
-        return {key: to_tensor(values.reshape(self._size + values.shape[1:])) for key, values in rows.items()}
+    def _as_tensors(self, arrays: Arrays) -> dict[Key, Any]:
+        if len(size := self._size) == 1:
+            return {key: to_tensor(values) for key, values in arrays.items()}
+        return {key: to_tensor(values.reshape(size + values.shape[1:])) for key, values in arrays.items()}
 
-    def _last_written(self, key: Key, starts: np.ndarray) -> np.ndarray:
-        values = own_copy(self._carried[key][:, self._rows.previous_step or 0])
-        if self._rows.previous_step is None:
-            starts = np.ones_like(starts)
-        if starts.any():
-            values[starts] = blank((), values.dtype)
-            if key in self._noise:
-                values[starts] = to_array(self._noise[key](to_tensor(values[starts])))
-        return values
+    def _entries(self, names: list[str]) -> dict[Key, Any]:
+        """What the policy wrote under these names on its last step, where the episode goes on, and `is_init`."""
+        starts, previous, entries = self._rows.starts(), self._rows.previous_step, {}
+        cleared = np.arange(len(starts)) if previous is None else starts.nonzero()[0]
+        for name in names:
+            if name not in self._carried_keys:
+                entries[IS_INIT] = starts[:, None]
+            for key in self._carried_keys.get(name, ()):
+                values = entries[key] = own_copy(self._carried[key][:, previous or 0])
+                if len(cleared):
+                    values[cleared] = blank((), values.dtype)
+                    if key in self._noise:
+                        values[cleared] = to_array(self._noise[key](to_tensor(values[cleared])))
+        return self._as_tensors(entries)
 
     @cached_property
     def _modules(self) -> list[torch.nn.Module]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from distcollect.data.arrays import Arrays, Key, Shape
 from distcollect.data.fragment import Fragment, in_stretches
+from distcollect.data.infos import unpickled_infos
 from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, TRAJ_IDS
 from distcollect.data.recording import IN_A_GAP, Episodes, Played
 from distcollect.data.schema import Role, Schema
@@ -81,7 +82,7 @@ class _Ended:
         return len(self.ends)
 
     def as_dicts(self) -> Iterator[dict[str, Any]]:
-        infos = {slot: iter(pickle.loads(pickled)) for slot, pickled in self.infos.items()}
+        infos = {slot: unpickled_infos(pickled) for slot, pickled in self.infos.items()}
         columns = (self.totals[:, 0], self.traj_ids, self.worker_ids, self.versions, self.ends, self.slots)
         rows = zip(self.rewards.describe(self.totals), *(column.tolist() for column in columns), strict=True)
         for returns, length, traj_id, worker_id, version, end, slot in rows:
@@ -330,7 +331,7 @@ class EpisodeLog:
         if not (count := int(chosen.sum())):
             return
         source = before.sources[place]
-        infos = list(itertools.compress(pickle.loads(source.last_infos), chosen)) if source.last_infos else None
+        infos = list(itertools.compress(unpickled_infos(source.last_infos), chosen)) if source.last_infos else None
         ended = _Ended(
             rewards=before.rewards,
             totals=before.totals[place, chosen],
@@ -338,7 +339,7 @@ class EpisodeLog:
             worker_ids=np.full(count, source.worker),
             versions=np.full(count, source.version),
             ends=np.full(count, end),
-            infos={} if infos is None else {0: pickle.dumps(infos)},
+            infos={} if infos is None else {0: pickle.dumps([infos])},
             slots=np.zeros(count, int),
         )
         self._keep(ended)

@@ -24,7 +24,7 @@ from distcollect.process.warning_relay import Warned
 from distcollect.util.errors import CollectorError, Stage
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 7
+PROTOCOL = 8
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from tensordict.nn import InteractionType
 
 from distcollect.data.exclusion import Exclusion
 from distcollect.data.fragment import WARM_UP, Fragment, pack
+from distcollect.data.infos import pickled_infos
 from distcollect.data.running_statistics import LOAD_STATISTICS, are_equal, shared_out
 from distcollect.data.schema import Schema
 from distcollect.envs.creator import as_array_env
@@ -93,7 +94,7 @@ class Worker:
             raise
         stepper, recorded = self._work.stepper, time.perf_counter()
         assert stepper is not None
-        policy_seconds, stepper.policy_seconds = stepper.policy_seconds, 0.0
+        policy_seconds, stepper.recorder.seconds = stepper.recorder.seconds, 0.0
         nan_warning = None if self._has_found_nan else describe_nan(recording, worker=self._id, group=credit.group)
         self._has_found_nan |= nan_warning is not None
         recording = self._exclusion.apply(recording, task_keys=stepper.recorder.task_inputs.keys())
@@ -106,8 +107,8 @@ class Worker:
             starts_trajectory=(recording.steps_before == 0).tobytes(),
             version=WARM_UP if credit.random else self._version,
             cuts=recording.cuts,
-            last_infos=pickle.dumps(recording.last_infos) if any(recording.last_infos) else b"",
-            final_infos=pickle.dumps(recording.final_infos) if any(recording.final_infos) else b"",
+            last_infos=pickled_infos([recording.last_infos]),
+            final_infos=pickled_infos(recording.final_infos),
             busy_seconds=(recorded - began - policy_seconds, policy_seconds, time.perf_counter() - recorded),
             schema=None if has_same_schema else recording.schema,
             layout=layout,

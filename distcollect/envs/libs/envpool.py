@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +10,13 @@ import numpy as np
 
 from distcollect.compat.others import is_a
 from distcollect.data.group import Start
-from distcollect.data.keys import NEXT_REWARD
+from distcollect.data.infos import Info, InfoTable
 from distcollect.data.spec_trees import batched
 from distcollect.envs.array_env import refusal
-from distcollect.envs.infos import plain_infos
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder, row_info
 from distcollect.envs.native import LibraryEnv, import_extra
-from distcollect.loop.actions import select
-from distcollect.loop.env import Info
+from distcollect.loop.env import Bound
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 from distcollect.process.hardware import cpu_budget
@@ -74,9 +72,9 @@ class MultiThreadedEnv(LibraryEnv):
         self._info = InfoRecorder(info_keys, observations=self._observations.spec)
         self._action_space = spec.gymnasium_action_space
         #: The info of the latest step, and the envs that took it, if not all did.
-        self._last_step: tuple[Any, list[int] | None] = ({}, None)
+        self._last_step: tuple[Any, Any] = ({}, None)
         #: The envs that have ended and not been reset, and the latest actions of the envs.
-        self._ended: set[int] = set()
+        self._ended: list[int] = []
         self._last_actions: Any = None
         self.observation_spec = batched(self._observations.spec, self.batch_size)
         self.action_spec = batched(spaces.action_spec(self._action_space, one_hot=False), self.batch_size)
@@ -92,10 +90,10 @@ class MultiThreadedEnv(LibraryEnv):
 
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         envs = [row - row_offset for row in rows]
-        if ended := [i for i in envs if i in self._ended]:
+        if ended := sorted(set(envs).intersection(self._ended)):
             # The step after an end ignores its action and resets. Unlike `reset`, it goes on to the game's next life.
-            self._ended.difference_update(ended)
-            observation, *_, info = self._step_some(self._last_actions, ended)
+            self._ended = sorted(set(self._ended).difference(ended))
+            observation, *_, info = self._step_envs(self.env, self._last_actions, np.array(ended, np.int32))
             self._put_reset(tape, t, row_offset, observation, info)
         if len(ended) < len(envs):
             pool, running = self.env, np.setdiff1d(envs, ended).astype(np.int32)
@@ -109,42 +107,51 @@ class MultiThreadedEnv(LibraryEnv):
         for i, env_id in enumerate(info["env_id"]) if self._info.names else ():
             self._info.put_reset(tape, env_id + row_offset, t, row_info(info, self._info.names, i))
 
-    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> list[int]:
-        rows = slice(row_offset, row_offset + self.rows)
-        pool, action = self.env, spaces.native_action(self._action_space, actions, rows)
-        with ENV_CODE:
-            observation, reward, terminated, truncated, info = pool.step(action)
-        for key, values in self._observations.split(observation):
-            tape.put_rows(key, rows, t + 1, values)
-        ended = tape.put_outcome(rows, t, reward, terminated, truncated)
-        self._last_step = info, None
-        if ended:
-            self._ended, self._last_actions = {row - row_offset for row in ended}, select(actions, rows)
-        else:
-            self._ended.clear()
-        if self._info.names:
-            for i in range(self.rows):
-                self._info.put_step(tape, row_offset + i, t + 1, row_info(info, self._info.names, i))
-            self._info.check_spelling(info, ended=bool(ended))
-        return ended
+    def bind(self, tape: Tape, row_offset: int) -> Bound:
+        """A pool's arrays have the shapes and dtypes of its spec, so they are stored as they come."""
+        own, pool, info_keys = slice(row_offset, row_offset + self.rows), self.env, self._info
+        tape.expect_reward((1,))
+        rewards, terminations, truncations = (
+            each[own].T for each in (tape.scalar_reward, tape.terminated, tape.truncated)
+        )
+        columns = [(path, tape.obs[key][own].swapaxes(0, 1)) for key, path in self._observations.paths.items()]
+        space, is_plain = self._action_space, spaces.takes_rows_as_they_are(self._action_space)
 
-    def _step_some(self, actions: Any, envs: list[int]) -> Any:
-        chosen = np.array(envs, np.int32)
-        pool, action = self.env, spaces.native_action(self._action_space, select(actions, chosen), slice(None))
-        with ENV_CODE:
-            return pool.step(action, chosen)
+        def step_into(t: int, actions: Any, rows: list[int] | None = None) -> list[int]:
+            action = actions[own] if is_plain else spaces.native_action(space, actions, own)
+            envs = None if rows is None or len(rows) == self.rows else np.array(rows, np.int32)
+            observation, reward, terminated, truncated, info = self._step_envs(pool, action, envs)
+            at = slice(None) if envs is None else info["env_id"]
+            for path, column in columns:
+                column[t + 1, at] = spaces.follow(observation, path)
+            rewards[t, at], terminations[t, at], truncations[t, at] = reward, terminated, truncated
+            ended: list[int] = (terminations[t] | truncations[t]).nonzero()[0].tolist()
+            self._last_step, self._ended, self._last_actions = (info, None if envs is None else at), ended, action
+            if info_keys.names:
+                for i, env in enumerate(info["env_id"].tolist()):
+                    info_keys.put_step(tape, row_offset + env, t + 1, row_info(info, info_keys.names, i))
+                info_keys.check_spelling(info, ended=bool(ended))
+            return [row_offset + env for env in ended] if row_offset else ended
 
-    def step_some_into(self, tape: Tape, t: int, actions: Any, rows: list[int]) -> list[int]:
-        observation, reward, terminated, truncated, info = self._step_some(actions, rows)
-        stepped = info["env_id"]
-        for key, values in self._observations.split(observation):
-            tape.put_rows(key, stepped, t + 1, values)
-        tape.outcomes[NEXT_REWARD][stepped, t, 0] = reward
-        tape.terminated[stepped, t], tape.truncated[stepped, t] = terminated, truncated
-        self._last_step = info, stepped.tolist()
-        for i, row in enumerate(stepped) if self._info.names else ():
-            self._info.put_step(tape, row, t + 1, row_info(info, self._info.names, i))
-        return tape.ended(slice(0, self.rows), t)
+        def reset_into(t: int, rows: list[int]) -> Iterable[Info]:
+            if row_offset or rows != self._ended or info_keys.names:
+                return in_general.reset(t, rows)
+            envs, self._ended = np.array(rows, np.int32), []
+            infos = info_table(self._last_step[0], envs)
+            observation, *_, info = self._step_envs(pool, self._last_actions, envs)
+            for path, column in columns:
+                column[t, info["env_id"]] = spaces.follow(observation, path)
+            return infos
+
+        in_general = super().bind(tape, row_offset)
+        return Bound(step_into, reset_into, step_into)
+
+    @staticmethod
+    def _step_envs(pool: Any, action: Any, envs: np.ndarray | None) -> Any:
+        """Step these envs, or all. `action` is in the pool's form, and has a row for each of its envs."""
+        chosen = action if envs is None else _rows_of(action, envs)
+        with ENV_CODE:
+            return pool.step(chosen, envs)
 
     def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
         if any(start.seed is not None for start in starts):
@@ -153,12 +160,34 @@ class MultiThreadedEnv(LibraryEnv):
 
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
         info, stepped = self._last_step
-        return plain_infos(info, [row - row_offset if stepped is None else stepped.index(row) for row in rows])
+        places = (
+            np.subtract(rows, row_offset)
+            if stepped is None
+            else np.argsort(stepped)[np.searchsorted(np.sort(stepped), rows)]
+        )
+        return list(info_table(info, places))
 
     def close(self) -> None:
-        self._ended.clear()
+        self._ended = []
         if (pool := vars(self).pop("env", None)) is not None:
             pool.close()
+
+
+def _rows_of(action: Any, envs: np.ndarray) -> Any:
+    if isinstance(action, dict):
+        return {name: _rows_of(each, envs) for name, each in action.items()}
+    return action.take(envs, 0)
+
+
+def info_table(info: dict[str, Any], places: np.ndarray) -> InfoTable:
+    """The numbers in a pool's `info`, for the envs at these places of a step's result."""
+    entries: dict[str, Iterable[Any]] = {}
+    for name, values in info.items():
+        if type(values) is dict:
+            entries[name] = info_table(values, places)
+        elif values.ndim == 1:
+            entries[name] = values.take(places).tolist()
+    return InfoTable(len(places), entries)
 
 
 def check_pool(config: Any) -> None:

@@ -79,18 +79,24 @@ class Observations:
         self.spec = CompositeSpec({key: _spec(leaves[path], action=False) for key, path in self.paths.items()})
 
     def split(self, observation: Any) -> list[tuple[Key, Any]]:
-        entries = []
-        for key, path in self.paths.items():
-            value = observation
-            for name in path:
-                value = value[name]
-            entries.append((key, value))
-        return entries
+        return [(key, follow(observation, path)) for key, path in self.paths.items()]
+
+
+def follow(observation: Any, path: Path) -> Any:
+    """The part of an observation that `path` leads to."""
+    for name in path:
+        observation = observation[name]
+    return observation
 
 
 def action_spec(space: Any, one_hot: bool) -> TensorSpec:
     specs = {tuple(map(str, path)): _spec(leaf, action=True, one_hot=one_hot) for path, leaf in _leaves(space).items()}
     return specs[()] if () in specs else CompositeSpec(specs)
+
+
+def takes_rows_as_they_are(space: Any) -> bool:
+    """Whether `native_action` would change nothing but a dtype."""
+    return kind(space) == "Box" or (kind(space) == "Discrete" and space.start == 0)
 
 
 def native_action(space: Any, actions: Any, rows: int | slice, key: Key = ("action",)) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from distcollect.data.group import Start
+from distcollect.data.infos import Info
 from distcollect.envs.array_env import invoke, own_arguments, refusal
 from distcollect.envs.infos import plain_info, plain_infos
 from distcollect.envs.libs.envpool import check_pool, is_pool, with_new_seeds
 from distcollect.envs.libs.gym import layers, spaces
 from distcollect.envs.libs.gym.info import InfoRecorder, row_info
-from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds

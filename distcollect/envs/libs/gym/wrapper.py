@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from distcollect.data.arrays import Shape, as_array, conform
+from distcollect.data.arrays import Shape
 from distcollect.data.group import Start
-from distcollect.data.keys import NEXT_REWARD, REWARD
+from distcollect.data.infos import Info
 from distcollect.data.running_statistics import RunningStatistics
 from distcollect.data.spec_trees import batched
 from distcollect.data.specs import BoundedTensorSpec, Device
 from distcollect.envs.array_env import invoke
 from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.gym import backend as gym_backend
-from distcollect.envs.libs.gym import spaces
+from distcollect.envs.libs.gym import single, spaces
 from distcollect.envs.libs.gym.atari import AtariDriver, is_bare_atari
 from distcollect.envs.libs.gym.info import InfoKeys, InfoRecorder
 from distcollect.envs.libs.gym.layers import call_seed_methods, check_wrappers, holder_of
 from distcollect.envs.libs.gym.normalisers import Normalisers
 from distcollect.envs.libs.gym.vector import VectorDriver
 from distcollect.envs.native import NativeEnv
-from distcollect.loop.env import Info
-from distcollect.loop.errors import ENV_CODE, SpecsChanged, blame_env
-from distcollect.loop.tape import Tape, reward_shape
+from distcollect.loop.env import Bound
+from distcollect.loop.errors import SpecsChanged
+from distcollect.loop.tape import Tape
 from distcollect.util import checks
 
 _PIXELS = ("pixels",)
-_FLOAT32 = np.dtype(np.float32)
-_NUMBERS = (float, int, np.float64, np.float32)
-_NOT_NUMBERS = (list, tuple, dict, type(None))
 
 
 class GymWrapper(NativeEnv):
@@ -88,7 +85,6 @@ class GymWrapper(NativeEnv):
         frame_skip = checks.integer("frame_skip", frame_skip, 1)
         check_wrappers(env, vector=vector)
         self.env = env
-        self._last_info: Any = None
         self._frame_skip = frame_skip
         self._seed: int | None = None
         self._one_hot, self._from_pixels, self._pixels_only = not categorical_action_encoding, from_pixels, pixels_only
@@ -121,12 +117,11 @@ class GymWrapper(NativeEnv):
         self._vector = VectorDriver(env, self._observations, self._info) if vector else None
         if self._vector:
             self.partial_resets, self.dummy_steps = self._vector.partial_resets, self._vector.dummy_steps
-        # The usual env, with one array as its observation, takes the shortest path through `step_into`.
+        # The usual env, with one array as its observation, has it stored as it comes.
         plain = list(self._observations.paths.values()) == [()] and not (self._render or self._info)
         self._key, field = next(iter(self.schema.stored_once.items()))
         self._shape = field.shape
         self._dtype = field.dtype if plain and not field.dtype.hasobject else None  # None matches no array
-        self._tape_in_use: Tape | None = None
         self._takes_array = spaces.kind(self._action_space) == "Box" and self._action_space.shape != ()
         self._takes_index = spaces.kind(self._action_space) == "Discrete" and self._action_space.start == 0
 
@@ -134,8 +129,6 @@ class GymWrapper(NativeEnv):
         self._atari: AtariDriver | None = None
         if shows_screen_alone and frame_skip == 1 and not self._info and is_bare_atari(env):
             self._atari, self.palette_keys = AtariDriver(env, self._key), (self._key,)
-        #: What takes the steps in our place.
-        self._driver = self._vector or self._atari
 
     def _observe_pixels(self) -> None:
         if self.env.render_mode != "rgb_array":
@@ -158,8 +151,8 @@ class GymWrapper(NativeEnv):
         seed, self._seed = self._seed, None
         if self._vector:
             self._vector.reset_into(tape, t, rows, row_offset, seed)
-            return
-        self._reset_single_env(tape, t, row_offset, {} if seed is None else {"seed": seed})
+        else:
+            self._reset_single_env(tape, t, row_offset, {} if seed is None else {"seed": seed})
 
     def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
         seed, self._seed = self._seed, None
@@ -173,7 +166,7 @@ class GymWrapper(NativeEnv):
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
         if self._vector:
             return self._vector.last_infos([row - row_offset for row in rows])
-        return [plain_info(self._atari.info() if self._atari else self._last_info)]
+        return [plain_info(self._atari.info() if self._atari else self._info_of_step[0])]
 
     def hold_reset(self) -> None:
         self._held_reset = self._last_reset
@@ -182,10 +175,7 @@ class GymWrapper(NativeEnv):
         seed = keywords.get("seed")
         if seed is not None:
             call_seed_methods(self.env, seed)
-        with ENV_CODE:
-            result = self._last_reset = self.env.reset(**keywords)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise TypeError("the env's reset must return (observation, info), as in gym 0.26 and gymnasium")
+        result = self._last_reset = single.reset(self.env, **keywords)
         if self._checks_spaces or "options" in keywords:
             self._checks_spaces = "options" in keywords  # a task without any may undo them
             if spaces.form(self.env.observation_space, self.env.action_space) != self._form:
@@ -201,79 +191,48 @@ class GymWrapper(NativeEnv):
         observation, info = result or self._reset_env(keywords)
         if self._atari:
             self._atari.put_first_screen(tape, row_offset, t)
-        elif type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
-            tape.obs[self._key][row_offset, t] = observation
         else:
-            self._put(tape, row_offset, t, observation)
-            self._info.put_reset(tape, row_offset, t, info)
+            self._put_reset(tape, row_offset, t, observation, info)
+
+    def bind(self, tape: Tape, row_offset: int) -> Bound:
+        if self._vector or self._atari:
+            return super().bind(tape, row_offset)
+        is_plain = self._takes_index or self._takes_array
+        return single.bind(
+            self.env if self._frame_skip == 1 else single.FrameSkip(self.env, self._frame_skip),
+            tape,
+            row_offset,
+            action_of=None if is_plain else partial(spaces.native_action, self._action_space),
+            key=None if self._dtype is None else self._key,
+            put_step=partial(self._put_step, tape, row_offset),
+            put_reset=partial(self._put_reset, tape, row_offset),
+            last_info=self._info_of_step,
+        )._replace(takes_lists=self._takes_index)
 
     def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
-        if self._driver:
-            return self._driver.step_into(tape, t, actions, row_offset)
-        if self._takes_index:
-            action = actions.item(row_offset)
-        elif self._takes_array:
-            action = actions[row_offset]
-        else:
-            action = spaces.native_action(self._action_space, actions, row_offset)
-        try:  # not `with ENV_CODE`, which would be felt beside a cheap env's step
-            result = self.env.step(action)
-        except BaseException as error:
-            blame_env(error)
-            raise
-        observation, reward, terminated, truncated, info = result
-        if self._frame_skip > 1:
-            reward = _summable(reward)
-            for _ in range(self._frame_skip - 1):
-                if terminated or truncated:
-                    break
-                with ENV_CODE:
-                    result = self.env.step(action)
-                observation, more, terminated, truncated, info = result
-                reward = reward + _summable(more)
-        self._last_info = info
-        if tape is not self._tape_in_use:
-            self._use(tape, row_offset, reward)
-        if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
-            self._observation_row[t + 1] = observation
-        else:
-            self._put(tape, row_offset, t + 1, observation)
-            if self._info.names:
-                self._info.put_step(tape, row_offset, t + 1, info)
-                self._info.check_spelling(info, ended=bool(terminated or truncated))
-        self._reward_row[t] = reward if type(reward) is self._plain_reward else self._read_reward(reward)
-        if terminated or truncated:
-            tape.terminated[row_offset, t] = bool(terminated)
-            tape.truncated[row_offset, t] = bool(truncated)
-            return (row_offset,)
-        return ()
+        driver = self._vector or self._atari
+        assert driver is not None
+        return driver.step_into(tape, t, actions, row_offset)
 
-    def _use(self, tape: Tape, row: int, first_reward: Any) -> None:
-        """Keep views of our row, which are quicker to write to than the whole columns."""
-        self._reward_shape = reward_shape(as_array(first_reward).shape)
-        tape.expect_reward(self._reward_shape)
-        is_number = self._reward_shape == (1,)
-        #: The type of reward that is stored as it comes.
-        self._plain_reward: type | None = None
-        if is_number:
-            self._plain_reward = type(first_reward) if type(first_reward) in _NUMBERS else float
-        self._tape_in_use = tape
-        self._observation_row = tape.obs[self._key][row]
-        # A memoryview takes a number in less time than an array does.
-        self._reward_row: Any = tape.scalar_reward[row].data if is_number else tape.outcomes[NEXT_REWARD][row]
+    @cached_property
+    def _info_of_step(self) -> list[Any]:
+        """Its one item is the info of a single env's latest step."""
+        return [None]
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy makes its own views: the copy of a view is an array of its own."""
-        return vars(self) | {"_tape_in_use": None, "_observation_row": None, "_reward_row": None}
+    def _put_step(self, tape: Tape, row: int, t: int, observation: Any, info: Any, ended: bool) -> None:
+        self._put(tape, row, t, observation)
+        if self._info.names:
+            self._info.put_step(tape, row, t, info)
+            self._info.check_spelling(info, ended=ended)
 
-    def _read_reward(self, reward: Any) -> Any:
-        if self._plain_reward is None:
-            return conform(REWARD, reward, self._reward_shape, _FLOAT32)
-        if getattr(reward, "ndim", 0) == 0 and not isinstance(reward, _NOT_NUMBERS):
-            return float(reward)
-        return float(conform(REWARD, reward, (1,), _FLOAT32)[0])
+    def _put_reset(self, tape: Tape, row: int, t: int, observation: Any, info: Any) -> None:
+        self._put(tape, row, t, observation)
+        self._info.put_reset(tape, row, t, info)
 
     def _put(self, tape: Tape, row: int, t: int, observation: Any) -> None:
+        if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
+            tape.obs[self._key][row, t] = observation
+            return
         for key, value in self._observations.split(observation):
             tape.put(key, row, t, value)
         if self._render:
@@ -298,12 +257,6 @@ class GymWrapper(NativeEnv):
 
     def close(self) -> None:
         self.env.close()
-
-
-def _summable(reward: Any) -> Any:
-    """A number as it is, and several as an array of our own: `+` would join lists, and an env may reuse its array."""
-    is_number = getattr(reward, "ndim", 0) == 0 and not isinstance(reward, _NOT_NUMBERS)
-    return reward if is_number else as_array(reward).copy()
 
 
 class GymEnv(GymWrapper):

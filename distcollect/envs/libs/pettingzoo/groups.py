@@ -132,7 +132,7 @@ class Group:
             if observation is None and agent in now.acting:
                 raise ValueError(f"the env gave no observation for {agent!r}, which is to act")
             for key, path in self._paths[index]:
-                value = self._blanks[key][index] if observation is None else follow(observation, path)
+                value = self._blanks[key][index] if observation is None else spaces.follow(observation, path)
                 self._put(tape, key, (row, t, index), value)
             if self._mask_in_info:
                 self._put_mask_from_info(tape, (row, t, index), now, gone)
@@ -197,13 +197,6 @@ def _blank(spec: TensorSpec) -> np.ndarray:
     """Zeros, or the nearest values that the spec allows."""
     zeros = np.zeros(spec.shape, numpy_dtype(spec.dtype))
     return zeros.clip(spec.low.numpy(), spec.high.numpy()) if isinstance(spec, BoundedTensorSpec) else zeros
-
-
-def follow(value: Any, path: spaces.Path) -> Any:
-    """The part of an observation that `path` leads to."""
-    for name in path:
-        value = value[name]
-    return value
 
 
 def _mask_of(now: Situation, agent: Agent) -> Any:

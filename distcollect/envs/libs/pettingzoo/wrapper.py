@@ -9,6 +9,7 @@ import numpy as np
 
 from distcollect.data.arrays import Key, as_array, torch_dtype
 from distcollect.data.group import Start
+from distcollect.data.infos import Info
 from distcollect.data.keys import NEXT_REWARD
 from distcollect.data.schema import Field
 from distcollect.data.specs import CompositeSpec, UnboundedContinuousTensorSpec
@@ -17,9 +18,8 @@ from distcollect.envs.infos import plain_info
 from distcollect.envs.libs.gym import spaces
 from distcollect.envs.libs.gym.layers import call_seed_methods
 from distcollect.envs.libs.pettingzoo.drivers import Agent, ParallelDriver, Situation, TurnDriver
-from distcollect.envs.libs.pettingzoo.groups import Group, check_group_map, follow, group_by_name
+from distcollect.envs.libs.pettingzoo.groups import Group, check_group_map, group_by_name
 from distcollect.envs.native import LibraryEnv
-from distcollect.loop.env import Info
 from distcollect.loop.errors import ENV_CODE
 from distcollect.loop.tape import Tape
 from distcollect.util.seeding import spawn_seeds
@@ -191,7 +191,7 @@ class PettingZooWrapper(LibraryEnv):
             with ENV_CODE:
                 state = self.env.state()
             for key, path in self._state_paths.items():
-                tape.put(key, row, t, follow(state, path))
+                tape.put(key, row, t, spaces.follow(state, path))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         if hasattr(self, name) or hasattr(self.env, name):
