@@ -31,6 +31,9 @@ class ModuleWithFixedDtypes(torch.nn.Module):
 
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+#: The layers of small networks, each of which takes one tensor and changes no module.
+_STACKABLE = {"Sequential", "Linear", "LayerNorm", "Flatten", "Identity", "Dropout", "Softmax", "LogSoftmax"}
+_STACKABLE |= {"Tanh", "Sigmoid", "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Mish", "Softplus"}
 _TORCHS_ATTRIBUTES = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
 
 
@@ -47,6 +50,41 @@ def module_entries(module: torch.nn.Module) -> dict[str, Any]:
     found = {name: value for name, value in own.items() if name not in _TORCHS_ATTRIBUTES}
     hooks = {name: own[name] for name in FORWARD_HOOKS if own.get(name) and forward_hooks(module)}
     return found | own.get("_modules", {}) | own.get("_buffers", {}) | hooks
+
+
+def bound_forward(module: Any) -> Callable[..., Any]:
+    """What gives the same as `module`, until it is next changed. A stack of torch's own layers is then called directly.
+
+    Looking for each layer's hooks and parameters takes a third of a small network's time.
+    """
+    registry = torch.nn.modules.module
+    has_global_hooks = any(getattr(registry, f"_global{name}", True) for name in FORWARD_HOOKS)
+    if has_global_hooks or (calls := _calls_in(module)) is None:
+        return module  # type: ignore[no-any-return]
+
+    def forward(value: Any) -> Any:
+        for call, arguments in calls:
+            value = call(value, *arguments)
+        return value
+
+    return forward
+
+
+def _calls_in(module: Any) -> list[tuple[Callable[..., Any], tuple[Any, ...]]] | None:
+    """The functions that it applies, with their further arguments. None unless it is known to do nothing else."""
+    cls = type(module)
+    if not cls.__module__.startswith("torch.nn.modules.") or cls.__name__ not in _STACKABLE:
+        return None
+    own = vars(module)
+    is_altered = "forward" in own or own.get("_compiled_call_impl") or any(own.get(name, True) for name in FORWARD_HOOKS)
+    if is_altered or getattr(cls.forward, "__globals__", {}).get("__name__") != cls.__module__:
+        return None
+    if cls is torch.nn.Linear:
+        return [(torch.nn.functional.linear, (module.weight, module.bias))]
+    if cls is not torch.nn.Sequential:
+        return [(module.forward, ())]
+    layers = [_calls_in(layer) for layer in module]
+    return None if None in layers else [call for layer in layers for call in layer or ()]
 
 
 def registers(module: torch.nn.Module, name: str) -> bool:

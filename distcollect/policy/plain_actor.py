@@ -13,7 +13,7 @@ from tensordict.nn import InteractionType, TensorDictModule
 from tensordict.nn.probabilistic import interaction_type
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
-from distcollect.compat.modules import uncompiled
+from distcollect.compat.modules import bound_forward, uncompiled
 from distcollect.data.arrays import Arrays, Key, Shape, flatten, nest, to_rows, to_tensor
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
 from distcollect.policy.saved_state import SavedState
@@ -57,12 +57,15 @@ class PlainActor(Actor):
                 f"a plain nn.Module takes one observation tensor, but the env gives {list(taken)}: "
                 "wrap it in a TensorDictModule with the in_keys that it needs"
             )
-        self._module, self._observation_key, self._action_key = module, taken[0], action_key
+        self._policy = self._module = module
+        self._observation_key, self._action_key = taken[0], action_key
         self._size, self._save_state = keys.batch_size, save_state
         self._device = None if device.type == "cpu" else device
         self._may_need_a_batch = not keys.batch_size
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
+        if not rows.step:  # the script acts only between tapes
+            self._module = bound_forward(self._policy)
         observed = inputs[self._observation_key]
         output = self._find_batch_size(observed) if self._may_need_a_batch else self._forward(observed, self._size)
         if type(output) is torch.Tensor:
@@ -119,8 +122,8 @@ class DirectActor(Actor):
         self._module = policy.module
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
-        if not rows.step:  # the lookup takes as long as a small layer, and the script acts only between tapes
-            self._module = self._policy.module
+        if not rows.step:  # the script acts only between tapes
+            self._module = bound_forward(self._policy.module)
         key, size, tensors = self._out_key, self._size, []
         for each in self._in_keys:
             tensors.append(to_tensor(inputs[each] if size else inputs[each][0, ...]))
