@@ -8,7 +8,7 @@ import math
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +24,7 @@ from distcollect.data.arrays import Arrays, Shape
 from distcollect.data.exclusion import hides_both_copies
 from distcollect.data.fragment import Fragment, in_stretches
 from distcollect.data.keys import FLAGS, NEXT_DONE, TRAJ_IDS, VERSION, WORKER_ID
+from distcollect.data.pieces import Pieces
 from distcollect.report.episode_log import EpisodeLog
 from distcollect.transport.messages import Collect, Joined, Lost, Notice
 from distcollect.util import checks
@@ -124,12 +125,16 @@ class FrameBatches(Batches[BatchBuffer]):
         self._info_columns.unify(arrays, misfits=buffer.misfits, sources=buffer.sources)
         done = arrays[NEXT_DONE]
         arrays.update({flag: np.zeros(done.shape, bool) for flag in FLAGS})
-        arrays.update({key: np.empty(done.shape[:-1], np.int64) for key in (TRAJ_IDS, WORKER_ID, VERSION)})
-        for slots, sources in in_stretches(buffer.sources):
-            self._trajectories.number(sources, done[slots, ..., 0], arrays[TRAJ_IDS][slots])
-            arrays[WORKER_ID][slots] = np.array([source.worker for source in sources])[:, None, None]
-            arrays[VERSION][slots] = np.array([source.version for source in sources])[:, None, None]
-        log.add_frames(arrays, buffer.sources)
+        sources, pieces = [buffer.sources[slot] for slot in range(len(done))], Pieces(done[..., 0])
+        arrays[TRAJ_IDS] = (
+            self._trajectories.number(buffer.sources, pieces).repeat(pieces.lengths).reshape(done.shape[:-1])
+        )
+        for key, values in (
+            (WORKER_ID, [each.worker for each in sources]),
+            (VERSION, [each.version for each in sources]),
+        ):
+            arrays[key] = np.array(values).repeat(self.fragment_frames).reshape(done.shape[:-1])
+        log.add_frames(arrays, buffer.sources, pieces)
         return arrays, replace(progress, next_traj_id=self._trajectories.next_id)
 
     def lay_out(self, arrays: Arrays, buffer: BatchBuffer) -> tuple[Arrays, Shape]:
@@ -168,30 +173,26 @@ class _Trajectories:
         #: By worker: the serial of its last delivered fragment, and the id on each row's last step.
         self._last: dict[int, tuple[int, np.ndarray]] = {}
 
-    def number(self, sources: Sequence[Fragment], done: np.ndarray, out: np.ndarray) -> None:
-        """Write each step's id into `out`. Like `done`, it is [fragments, rows, steps]. No worker may come twice.
-
-        With `next_id` at 10, for a row that continues trajectory 7 and a row that starts a new one:
-
-            done      no   yes  no        no   no   no
-            starts    no   no   yes       yes  no   no
-            id        7    7    10        11   11   11
-        """
-        rows = done.shape[1]
-        no_ids = np.zeros((rows, 1), np.int64)
-        first_starts, last_ids = [], []
-        for source in sources:
-            serial, ids = self._last.get(source.worker, (-1, no_ids))
-            goes_on = source.previous == serial  # unless the fragment in between was dropped, or the worker is new
-            first_starts.append(source.starts_trajectory if goes_on else bytes([True]) * rows)
-            last_ids.append(ids if goes_on else no_ids)
-        starts = np.empty(done.shape, bool)
-        starts[..., 0] = np.frombuffer(b"".join(first_starts), bool).reshape(-1, rows)
-        starts[..., 1:] = done[..., :-1]
-        starts_so_far = starts.cumsum().reshape(done.shape)  # counted through one row after another
-        np.add(starts_so_far, self.next_id - 1, out=out)
-        before_first_start = (starts_so_far == starts_so_far[..., :1]) & ~starts[..., :1]
-        np.copyto(out, np.concatenate(last_ids).reshape(-1, rows, 1), where=before_first_start)
-        self.next_id += int(starts_so_far[-1, -1, -1])
-        for source, ids in zip(sources, out[..., -1:].copy(), strict=True):
-            self._last[source.worker] = source.serial, ids
+    def number(self, sources: Mapping[int, Fragment], pieces: Pieces) -> np.ndarray:
+        """The id of each piece. A row's first piece may continue a trajectory, and all others get the next ids."""
+        ids = np.empty(len(pieces.lengths), np.int64)
+        rows = pieces.first_of_row.shape[1]
+        no_ids = np.zeros(rows, np.int64)
+        for slots, stretch in in_stretches(sources):
+            starts, last_ids = [], []
+            for source in stretch:
+                serial, its_ids = self._last.get(source.worker, (-1, no_ids))
+                goes_on = source.previous == serial  # unless the fragment in between was dropped, or the worker is new
+                starts.append(source.starts_trajectory if goes_on else bytes([True]) * rows)
+                last_ids.append(its_ids if goes_on else no_ids)
+            first, last = pieces.first_of_row[slots].ravel(), pieces.last_of_row[slots]
+            own, is_first_new = slice(first[0], last[-1, -1] + 1), np.frombuffer(b"".join(starts), bool)
+            ids[own] = 1
+            ids[first] = is_first_new
+            count = ids[own].cumsum()
+            ids[own] = count + (self.next_id - 1)
+            ids[first] = np.where(is_first_new, ids[first], np.concatenate(last_ids))
+            self.next_id += int(count[-1])
+            for source, its_ids in zip(stretch, ids[last], strict=True):
+                self._last[source.worker] = source.serial, its_ids
+        return ids

@@ -11,6 +11,7 @@ WORKING_VERSIONS = {
     "torch": "torch>=2.6,<2.17",
     "tensordict": "tensordict>=0.14.3,<0.16",
     "cloudpickle": "cloudpickle>=3,<3.2",
+    "envpool": "envpool>=1.2,<2",
     "submitit": "submitit>=1.5.4,<1.6",
 }
 

@@ -76,7 +76,9 @@ def _calls_in(module: Any) -> list[tuple[Callable[..., Any], tuple[Any, ...]]] |
     if not cls.__module__.startswith("torch.nn.modules.") or cls.__name__ not in _STACKABLE:
         return None
     own = vars(module)
-    is_altered = "forward" in own or own.get("_compiled_call_impl") or any(own.get(name, True) for name in FORWARD_HOOKS)
+    is_altered = (
+        "forward" in own or own.get("_compiled_call_impl") or any(own.get(name, True) for name in FORWARD_HOOKS)
+    )
     if is_altered or getattr(cls.forward, "__globals__", {}).get("__name__") != cls.__module__:
         return None
     if cls is torch.nn.Linear:

@@ -142,7 +142,9 @@ def unpack(schema: Schema, packed: Sequence[tuple[Layout, np.ndarray]], out: Arr
     for key in schema.per_step:
         reader.read_steps(key, as_rows[key])
     done = np.logical_or(out[NEXT_TERMINATED], out[NEXT_TRUNCATED], out=out[NEXT_DONE])
-    fragments, steps, rows = done[..., 0].transpose(0, 2, 1).nonzero()  # in the order of the final observations
+    # In the order of the final observations. A search in one dimension is several times quicker than in three.
+    by_step = done[..., 0].transpose(0, 2, 1)
+    fragments, steps, rows = np.unravel_index(by_step.ravel().nonzero()[0], by_step.shape)
     held, ends = [each.episode_ends for each, _ in packed], np.bincount(fragments, minlength=count).tolist()
     if schema.stored_once and held != ends:
         raise ValueError(f"fragments hold {held} final observations for {ends} episode ends")

@@ -16,6 +16,7 @@ from distcollect.data.arrays import Arrays, Key, Shape
 from distcollect.data.fragment import Fragment, in_stretches
 from distcollect.data.infos import unpickled_infos
 from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, TRAJ_IDS
+from distcollect.data.pieces import Pieces
 from distcollect.data.recording import IN_A_GAP, Episodes, Played
 from distcollect.data.schema import Role, Schema
 
@@ -26,7 +27,7 @@ _ENDS = ("terminated", "truncated", "cut", "lost")
 
 
 class _Rewards:
-    """Lays all the rewards of a step side by side, after a 1, so that their sum is a length and its returns."""
+    """Makes a trajectory's *totals*: its length, and then all its returns side by side."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -38,12 +39,14 @@ class _Rewards:
                 self._places[key] = slice(self._width, self._width + size), field.shape
                 self._width += size
 
-    def add_up(self, arrays: Arrays, first_steps: np.ndarray) -> np.ndarray:
-        """The totals from each of `first_steps` to the next, where steps are counted through all slots and rows."""
-        steps = np.ones((arrays[NEXT_DONE].size, self._width))
+    def add_up(self, arrays: Arrays, pieces: Pieces) -> np.ndarray:
+        """The totals of each piece."""
+        totals = np.empty((len(pieces.lengths), self._width))
+        totals[:, 0] = pieces.lengths
         for key, (place, _) in self._places.items():
-            steps[:, place] = arrays[key].reshape(len(steps), -1)
-        return np.add.reduceat(steps, first_steps)
+            steps = arrays[key].reshape(arrays[NEXT_DONE].size, -1).astype(np.float64)
+            totals[:, place] = np.add.reduceat(steps, pieces.first_steps)
+        return totals
 
     def as_numbers(self, totals: np.ndarray) -> np.ndarray:
         """One return for each trajectory: the sum of the root's, or else the mean of the agents'."""
@@ -111,12 +114,11 @@ def _kinds(*, terminated: np.ndarray, is_cut: np.ndarray) -> np.ndarray:
     return np.where(is_cut, _CUT, np.where(terminated, _TERMINATED, _TRUNCATED))
 
 
-def _ends_at(
-    arrays: Arrays, at: tuple[Any, ...], *, totals: np.ndarray, is_cut: np.ndarray, slots: np.ndarray
-) -> _Ends:
-    """The trajectories whose last steps are `at` these places of the batch."""
-    kinds = _kinds(terminated=arrays[NEXT_TERMINATED][at][:, 0], is_cut=is_cut)
-    return _Ends(slots=slots, times=at[2], totals=totals, traj_ids=arrays[TRAJ_IDS][at], kinds=kinds)
+def _ends_at(arrays: Arrays, steps: np.ndarray, *, totals: np.ndarray, is_cut: np.ndarray, slots: np.ndarray) -> _Ends:
+    """The trajectories that end on these steps of the batch, counted through all slots and rows."""
+    kinds = _kinds(terminated=arrays[NEXT_TERMINATED].take(steps), is_cut=is_cut)
+    times = steps % arrays[NEXT_DONE].shape[2]
+    return _Ends(slots=slots, times=times, totals=totals, traj_ids=arrays[TRAJ_IDS].take(steps), kinds=kinds)
 
 
 def _ids_of(episodes: Episodes, traj_ids: np.ndarray) -> np.ndarray:
@@ -175,17 +177,14 @@ class EpisodeLog:
         self.lengths: collections.deque[int] = collections.deque(maxlen=_IN_STATISTICS)
 
     @np.errstate(all="ignore")  # rewards may be infinite
-    def add_frames(self, arrays: Arrays, sources: Mapping[int, Fragment]) -> None:
-        """Take in a batch of frames, [slots, rows, steps, ...]. A *piece* is a trajectory's steps within one row."""
+    def add_frames(self, arrays: Arrays, sources: Mapping[int, Fragment], pieces: Pieces) -> None:
+        """Take in a batch of frames, [slots, rows, steps, ...]."""
         rewards, done, kept_before = self._rewards_of(sources[0]), arrays[NEXT_DONE][..., 0], self._kept
-        starts_piece = np.ones(done.shape, bool)
-        starts_piece[..., 1:] = done[..., :-1]
-        piece_of_step = starts_piece.cumsum().reshape(done.shape) - 1
-        totals = rewards.add_up(arrays, np.flatnonzero(starts_piece))
+        totals, (_, rows, steps) = rewards.add_up(arrays, pieces), done.shape
         is_running, first_ids, last_ids = ~done[..., -1], arrays[TRAJ_IDS][..., 0], arrays[TRAJ_IDS][..., -1].copy()
-        is_cut, began_midway = np.zeros(done.shape, bool), np.zeros(len(totals), bool)
+        began_midway, cuts = np.zeros(len(totals), bool), []
         for stretch, its_sources in in_stretches(sources):
-            first_pieces, last_pieces = piece_of_step[stretch, :, 0], piece_of_step[stretch, :, -1]
+            first_pieces, last_pieces = pieces.first_of_row[stretch], pieces.last_of_row[stretch]
             self._carry_over(its_sources, first_ids[stretch], first_pieces, totals=totals, began_midway=began_midway)
             unfinished = _Unfinished(
                 sources=its_sources,
@@ -200,16 +199,18 @@ class EpisodeLog:
                     self._follow_played(source, source.played, arrays[TRAJ_IDS][stretch.start + place])
                     continue
                 self._unfinished[source.worker] = unfinished, place
-                if source.cuts:
-                    is_cut[stretch.start + place].flat[source.cuts] = True
+                cuts += [(stretch.start + place) * rows * steps + step for step in source.cuts]
         played = {slot: source.played for slot, source in sorted(sources.items()) if source.played is not None}
         if played:
             done = done.copy()
             done[list(played)] = False
-        steps, slots, rows = np.nonzero(done.transpose(2, 0, 1))  # in order of time
-        at = (slots, rows, steps)
-        pieces = piece_of_step[at]
-        ends = _ends_at(arrays, at, totals=totals[pieces], is_cut=is_cut[at] | began_midway[pieces], slots=slots)
+        ended = done.take(pieces.last_steps).nonzero()[0]
+        if done.size > steps:  # in order of time
+            times = (pieces.last_steps[ended] % steps).astype(np.min_scalar_type(steps))  # small ones sort by radix
+            ended = ended[times.argsort(kind="stable")]
+        at = pieces.last_steps[ended]
+        is_cut = began_midway[ended] | np.isin(at, cuts) if cuts else began_midway[ended]
+        ends = _ends_at(arrays, at, totals=totals.take(ended, 0), is_cut=is_cut, slots=at // (rows * steps))
         if played:
             of_slots = [_played_ends(each, slot, arrays[TRAJ_IDS][slot]) for slot, each in played.items()]
             ends = _in_order_of_time([ends, *of_slots])
@@ -277,11 +278,11 @@ class EpisodeLog:
     @np.errstate(all="ignore")
     def add_episodes(self, arrays: Arrays, sources: Mapping[int, Fragment]) -> None:
         """Take in a batch of whole episodes, end to end: [1, 1, steps, ...]."""
-        last_steps = np.flatnonzero(arrays[NEXT_DONE])
-        totals = self._rewards_of(sources[0]).add_up(arrays, np.append(0, last_steps[:-1] + 1))
+        pieces = Pieces(arrays[NEXT_DONE][..., 0])
+        last_steps, totals = pieces.last_steps, self._rewards_of(sources[0]).add_up(arrays, pieces)
         ends_of_slots = np.cumsum([sources[slot].layout.steps for slot in sorted(sources)])
         slots, is_cut = np.searchsorted(ends_of_slots, last_steps, side="right"), np.zeros(len(totals), bool)
-        self._end(_ends_at(arrays, (0, 0, last_steps), totals=totals, is_cut=is_cut, slots=slots), sources)
+        self._end(_ends_at(arrays, last_steps, totals=totals, is_cut=is_cut, slots=slots), sources)
         self._trim(limit=max(_LOGGED, len(totals)))
 
     def lose(self, worker: int, *, before_serial: int) -> None:

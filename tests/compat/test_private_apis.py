@@ -101,4 +101,5 @@ def test_a_tensordict_that_keeps_its_entries_elsewhere_names_the_versions_that_w
 def test_the_versions_named_are_the_packages_requirements():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    assert set(WORKING_VERSIONS.values()) <= set(setup["options"]["install_requires"].split())
+    requirements = setup["options"]["install_requires"] + setup["options.extras_require"]["envpool"]
+    assert set(WORKING_VERSIONS.values()) <= set(requirements.split())

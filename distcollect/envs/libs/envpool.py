@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distcollect.compat.others import is_a
+from distcollect.compat.pools import Pool, State, filled
 from distcollect.data.group import Start
 from distcollect.data.infos import Info, InfoTable
 from distcollect.data.spec_trees import batched
@@ -44,6 +45,8 @@ class MultiThreadedEnv(LibraryEnv):
     """
 
     can_step_some = True
+    #: What the latest step gave.
+    _last_state: Sequence[np.ndarray] = ()
 
     def __init__(
         self,
@@ -71,8 +74,6 @@ class MultiThreadedEnv(LibraryEnv):
         self._observations = spaces.Observations(spec.gymnasium_observation_space)
         self._info = InfoRecorder(info_keys, observations=self._observations.spec)
         self._action_space = spec.gymnasium_action_space
-        #: The info of the latest step, and the envs that took it, if not all did.
-        self._last_step: tuple[Any, Any] = ({}, None)
         #: The envs that have ended and not been reset, and the latest actions of the envs.
         self._ended: list[int] = []
         self._last_actions: Any = None
@@ -88,18 +89,27 @@ class MultiThreadedEnv(LibraryEnv):
         self.close()  # a pool's seeds are fixed when it is made
         self._options["seed"] = spawn_seeds(seed, self.rows)
 
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(self.env)
+
     def reset_into(self, tape: Tape, t: int, rows: list[int], row_offset: int) -> None:
         envs = [row - row_offset for row in rows]
         if ended := sorted(set(envs).intersection(self._ended)):
-            # The step after an end ignores its action and resets. Unlike `reset`, it goes on to the game's next life.
+            state = self._go_on_after_end(np.array(ended, np.int32))
             self._ended = sorted(set(self._ended).difference(ended))
-            observation, *_, info = self._step_envs(self.env, self._last_actions, np.array(ended, np.int32))
-            self._put_reset(tape, t, row_offset, observation, info)
+            self._put_reset(tape, t, row_offset, filled(self._pool.observation, state), filled(self._pool.info, state))
         if len(ended) < len(envs):
             pool, running = self.env, np.setdiff1d(envs, ended).astype(np.int32)
             with ENV_CODE:
                 observation, info = pool.reset(running)
             self._put_reset(tape, t, row_offset, observation, info)
+
+    def _go_on_after_end(self, envs: np.ndarray) -> State:
+        """The step after an end ignores its action and resets. Unlike `reset`, it goes on to the game's next life."""
+        action = _rows_of(self._last_actions, envs)
+        with ENV_CODE:
+            return self._pool.step(action, envs)
 
     def _put_reset(self, tape: Tape, t: int, row_offset: int, observation: Any, info: Any) -> None:
         for key, values in self._observations.split(observation):
@@ -109,49 +119,55 @@ class MultiThreadedEnv(LibraryEnv):
 
     def bind(self, tape: Tape, row_offset: int) -> Bound:
         """A pool's arrays have the shapes and dtypes of its spec, so they are stored as they come."""
-        own, pool, info_keys = slice(row_offset, row_offset + self.rows), self.env, self._info
+        own, pool, everyone = (
+            slice(row_offset, row_offset + self.rows),
+            self._pool,
+            np.arange(self.rows, dtype=np.int32),
+        )
         tape.expect_reward((1,))
         rewards, terminations, truncations = (
             each[own].T for each in (tape.scalar_reward, tape.terminated, tape.truncated)
         )
-        columns = [(path, tape.obs[key][own].swapaxes(0, 1)) for key, path in self._observations.paths.items()]
+        columns = [
+            (tape.obs[key][own].swapaxes(0, 1), place) for key, place in self._observations.split(pool.observation)
+        ]
         space, is_plain = self._action_space, spaces.takes_rows_as_they_are(self._action_space)
 
         def step_into(t: int, actions: Any, rows: list[int] | None = None) -> list[int]:
-            action = actions[own] if is_plain else spaces.native_action(space, actions, own)
-            envs = None if rows is None or len(rows) == self.rows else np.array(rows, np.int32)
-            observation, reward, terminated, truncated, info = self._step_envs(pool, action, envs)
-            at = slice(None) if envs is None else info["env_id"]
-            for path, column in columns:
-                column[t + 1, at] = spaces.follow(observation, path)
-            rewards[t, at], terminations[t, at], truncations[t, at] = reward, terminated, truncated
-            ended: list[int] = (terminations[t] | truncations[t]).nonzero()[0].tolist()
-            self._last_step, self._ended, self._last_actions = (info, None if envs is None else at), ended, action
-            if info_keys.names:
-                for i, env in enumerate(info["env_id"].tolist()):
-                    info_keys.put_step(tape, row_offset + env, t + 1, row_info(info, info_keys.names, i))
-                info_keys.check_spelling(info, ended=bool(ended))
+            action = self._last_actions = actions[own] if is_plain else spaces.native_action(space, actions, own)
+            envs = everyone if rows is None or len(rows) == len(everyone) else np.array(rows, np.int32)
+            if envs is not everyone:
+                action = _rows_of(action, envs)
+            with ENV_CODE:
+                state = self._last_state = pool.step(action, envs)
+            at, done = ... if envs is everyone else state[pool.env_id], state[pool.done]
+            for column, place in columns:
+                column[t + 1, at] = state[place]
+            rewards[t, at], places = state[pool.reward], done.nonzero()[0]
+            if len(places):
+                truncations[t, at], terminations[t, at] = state[pool.truncated], done > state[pool.truncated]
+            ended: list[int] = places.tolist() if envs is everyone else sorted(state[pool.env_id][places].tolist())
+            self._ended = ended
+            if self._info.names:
+                self._put_infos(tape, t + 1, row_offset, filled(pool.info, state))
             return [row_offset + env for env in ended] if row_offset else ended
 
         def reset_into(t: int, rows: list[int]) -> Iterable[Info]:
-            if row_offset or rows != self._ended or info_keys.names:
+            if row_offset or rows != self._ended or self._info.names:
                 return in_general.reset(t, rows)
             envs, self._ended = np.array(rows, np.int32), []
-            infos = info_table(self._last_step[0], envs)
-            observation, *_, info = self._step_envs(pool, self._last_actions, envs)
-            for path, column in columns:
-                column[t, info["env_id"]] = spaces.follow(observation, path)
+            infos, state = _info_table(pool.info, self._last_state, envs), self._go_on_after_end(envs)
+            for column, place in columns:
+                column[t][state[pool.env_id]] = state[place]
             return infos
 
         in_general = super().bind(tape, row_offset)
         return Bound(step_into, reset_into, step_into)
 
-    @staticmethod
-    def _step_envs(pool: Any, action: Any, envs: np.ndarray | None) -> Any:
-        """Step these envs, or all. `action` is in the pool's form, and has a row for each of its envs."""
-        chosen = action if envs is None else _rows_of(action, envs)
-        with ENV_CODE:
-            return pool.step(chosen, envs)
+    def _put_infos(self, tape: Tape, t: int, row_offset: int, info: Any) -> None:
+        for i, env in enumerate(info["env_id"].tolist()):
+            self._info.put_step(tape, row_offset + env, t, row_info(info, self._info.names, i))
+        self._info.check_spelling(info, ended=bool(self._ended))
 
     def start_episodes(self, tape: Tape, starts: Sequence[Start], row_offset: int) -> None:
         if any(start.seed is not None for start in starts):
@@ -159,16 +175,14 @@ class MultiThreadedEnv(LibraryEnv):
         super().start_episodes(tape, starts, row_offset)
 
     def last_infos(self, rows: list[int], row_offset: int) -> list[Info]:
-        info, stepped = self._last_step
-        places = (
-            np.subtract(rows, row_offset)
-            if stepped is None
-            else np.argsort(stepped)[np.searchsorted(np.sort(stepped), rows)]
-        )
-        return list(info_table(info, places))
+        if not self._last_state:
+            return [{}] * len(rows)
+        place_of = {env + row_offset: i for i, env in enumerate(self._last_state[self._pool.env_id].tolist())}
+        return list(_info_table(self._pool.info, self._last_state, np.array([place_of[row] for row in rows])))
 
     def close(self) -> None:
-        self._ended = []
+        self._ended, self._last_state = [], ()
+        vars(self).pop("_pool", None)
         if (pool := vars(self).pop("env", None)) is not None:
             pool.close()
 
@@ -179,14 +193,14 @@ def _rows_of(action: Any, envs: np.ndarray) -> Any:
     return action.take(envs, 0)
 
 
-def info_table(info: dict[str, Any], places: np.ndarray) -> InfoTable:
-    """The numbers in a pool's `info`, for the envs at these places of a step's result."""
+def _info_table(info: dict[str, Any], state: Sequence[np.ndarray], places: np.ndarray) -> InfoTable:
+    """The numbers in a `Pool`'s `info`, for the envs at these places of `state`."""
     entries: dict[str, Iterable[Any]] = {}
-    for name, values in info.items():
-        if type(values) is dict:
-            entries[name] = info_table(values, places)
-        elif values.ndim == 1:
-            entries[name] = values.take(places).tolist()
+    for name, entry in info.items():
+        if type(entry) is dict:
+            entries[name] = _info_table(entry, state, places)
+        elif state[entry].ndim == 1:
+            entries[name] = state[entry].take(places).tolist()
     return InfoTable(len(places), entries)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,33 +60,37 @@ class AtariDriver:
             self._env.ale.getScreen(self._screens[t])
             self._learn_colours(t, among=self._screens[t])
 
-    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
+    def bind(self, tape: Tape, row: int) -> Callable[[int, Any], Sequence[int]]:
+        """The step, which takes its actions as a list."""
         if tape is not self._tape:
-            self._use(tape, row_offset)
-        env, ale, reward = self._env, self._env.ale, 0.0
-        try:
-            action = env._action_set[actions.item(row_offset)]
-            for _ in range(env._frameskip):
-                reward += ale.act(action)
-        except BaseException as error:
-            blame_env(error)
-            raise
-        self._rewards[t] = reward
-        if self._palette is None:
-            ale.getScreenRGB(self._screens[t + 1])
-        else:
-            ale.getScreen(self._screens[t + 1])
-            words = self._words[t + 1]
-            self._learn_colours(t + 1, among=words[words != self._words[t]])
-        terminated, truncated = ale.game_over(with_truncation=False), ale.game_truncated()
-        if terminated or truncated:
-            tape.terminated[row_offset, t], tape.truncated[row_offset, t] = terminated, truncated
-            return (row_offset,)
-        return ()
+            self._use(tape, row)
+        ale, action_set, frames = self._env.ale, self._env._action_set, range(self._env._frameskip)
+        screens, rewards, words = self._screens, self._rewards.data, None if self._palette is None else self._words
+
+        def step_into(t: int, actions: Any) -> Sequence[int]:
+            try:
+                action, reward = action_set[actions[row]], 0.0
+                for _ in frames:
+                    reward += ale.act(action)
+            except BaseException as error:
+                blame_env(error)
+                raise
+            rewards[t] = reward
+            if words is None:
+                ale.getScreenRGB(screens[t + 1])
+            else:
+                ale.getScreen(screens[t + 1])
+                self._learn_colours(t + 1, among=(new := words[t + 1])[new != words[t]])
+            if not ale.game_over():  # which is true of a truncation too
+                return ()
+            tape.terminated[row, t], tape.truncated[row, t] = ale.game_over(with_truncation=False), ale.game_truncated()
+            return (row,)
+
+        return step_into
 
     def _learn_colours(self, t: int, *, among: np.ndarray) -> None:
         """Add to the palette if `among`, a part of the present screen `t`, has an index that is new."""
-        if among.tobytes().translate(None, delete=self._known):
+        if among.tobytes().translate(None, self._known):
             assert self._palette is not None
             indices, places = np.unique(self._screens[t], return_index=True)
             self._palette[indices] = self._env.ale.getScreenRGB().reshape(-1, 3)[places]

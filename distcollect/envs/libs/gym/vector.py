@@ -153,7 +153,7 @@ class VectorDriver:
         seeds = spawn_seeds(seed, self._num_envs)
         return np.array(seeds) if "AtariVectorEnv" in self.classes else seeds
 
-    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> list[int]:
+    def step_into(self, tape: Tape, row_offset: int, t: int, actions: Any) -> list[int]:
         rows = slice(row_offset, row_offset + self._num_envs)
         action = spaces.native_action(self._env.single_action_space, actions, rows)
         if self._has_empty_actions:

@@ -195,8 +195,10 @@ class GymWrapper(NativeEnv):
             self._put_reset(tape, row_offset, t, observation, info)
 
     def bind(self, tape: Tape, row_offset: int) -> Bound:
-        if self._vector or self._atari:
-            return super().bind(tape, row_offset)
+        if self._vector:
+            return super().bind(tape, row_offset)._replace(step=partial(self._vector.step_into, tape, row_offset))
+        if self._atari:
+            return super().bind(tape, row_offset)._replace(step=self._atari.bind(tape, row_offset), takes_lists=True)
         is_plain = self._takes_index or self._takes_array
         return single.bind(
             self.env if self._frame_skip == 1 else single.FrameSkip(self.env, self._frame_skip),
@@ -208,11 +210,6 @@ class GymWrapper(NativeEnv):
             put_reset=partial(self._put_reset, tape, row_offset),
             last_info=self._info_of_step,
         )._replace(takes_lists=self._takes_index)
-
-    def step_into(self, tape: Tape, t: int, actions: Any, row_offset: int) -> Sequence[int]:
-        driver = self._vector or self._atari
-        assert driver is not None
-        return driver.step_into(tape, t, actions, row_offset)
 
     @cached_property
     def _info_of_step(self) -> list[Any]:
