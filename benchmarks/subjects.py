@@ -111,18 +111,23 @@ def bare_loop(workload):
     return advance
 
 
-def serve_bare_loop(fd, workload, cpu):
+def serve_bare_loop(fd, make_loop, cpu):
     os.sched_setaffinity(0, {cpu})  # left alone, the two sometimes share one CPU for a second or more
     torch.set_num_threads(1)
-    advance, pipe = bare_loop(workload), Connection(fd)
+    advance, pipe = make_loop(), Connection(fd)
     with torch.inference_mode(), set_interaction_type(InteractionType.RANDOM):
         while True:
             pipe.send(rate(advance, pipe.recv(), backlog=1))
 
 
-@contextlib.contextmanager
 def bare(workload):
     """Two processes that step the envs and call the policy, and store and send nothing."""
+    return in_processes([functools.partial(bare_loop, workload)] * NODES)
+
+
+@contextlib.contextmanager
+def in_processes(loop_makers):
+    """Runs each loop on a core of its own, and adds up their rates."""
 
     def measure(seconds):
         for pipe in pipes:
@@ -131,9 +136,9 @@ def bare(workload):
 
     with contextlib.ExitStack() as stack:
         pipes = []
-        for cpu in itertools.islice(itertools.cycle(os.sched_getaffinity(0)), NODES):
+        for make_loop, cpu in zip(loop_makers, itertools.cycle(os.sched_getaffinity(0))):
             ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
-            stack.callback(forkserver.Process(f"{__name__}:serve_bare_loop", workload, cpu, fd=theirs.fileno()).kill)
+            stack.callback(forkserver.Process(f"{__name__}:serve_bare_loop", make_loop, cpu, fd=theirs.fileno()).kill)
             theirs.close()
             pipes.append(ours)
         yield measure

@@ -54,10 +54,10 @@ class Workload:
             return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4) if self.stacked else env
         return gymnasium.make(self.env_id)
 
-    def pool(self):
+    def pool(self, **options):
         import envpool
 
-        return envpool.make(self.env_id, "gymnasium", num_envs=self.envs, num_threads=1)
+        return envpool.make(self.env_id, "gymnasium", num_envs=self.envs, num_threads=1, **options)
 
     def our_env(self):
         if self.agents or self.stacked:
