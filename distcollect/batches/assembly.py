@@ -103,10 +103,13 @@ class BatchBuffer:
             self.sources[slot] = fragment
 
     def _allocate(self, schema: Schema, layout: Layout) -> None:
-        step_size = sum(math.prod(field.shape) * field.dtype.itemsize for field in schema.unpacked.values())
-        check_size("an unpacked fragment", layout.rows * layout.steps * step_size, MAX_DATA)
+        check_unpacked_size(schema, layout)
         for key, field in schema.unpacked.items():
             self.arrays[key] = self._memory.array((self._slots, layout.rows, layout.steps, *field.shape), field.dtype)
+
+
+def check_unpacked_size(schema: Schema, layout: Layout) -> None:
+    check_size("an unpacked fragment", layout.rows * layout.steps * schema.unpacked_bytes, MAX_DATA)
 
 
 def _can_unpack_together(one: Fragment, other: Fragment) -> bool:
@@ -131,10 +134,11 @@ def require_same_fields(schema: Schema, worker: int, other_schema: Schema, other
 def padded(arrays: Arrays, lengths: np.ndarray, order: np.ndarray | slice = slice(None)) -> Arrays:
     """The steps, taken in this `order`, as rows of these `lengths` that are padded with zeros: [1, rows, longest]."""
     mask = np.arange(lengths.max()) < lengths[:, None]
-    rows: Arrays = {MASK: mask[None]}
+    rows, places = {MASK: mask[None]}, mask.ravel().nonzero()[0]
     for key, array in arrays.items():
-        rows[key] = blank((1, *mask.shape, *array.shape[3:]), array.dtype)
-        rows[key][0, mask] = array.reshape(math.prod(array.shape[:3]), *array.shape[3:])[order]
+        flat = blank((mask.size, *array.shape[3:]), array.dtype)
+        flat[places] = array.reshape(math.prod(array.shape[:3]), *array.shape[3:])[order]
+        rows[key] = flat.reshape(1, *mask.shape, *array.shape[3:])
     return rows
 
 

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from distcollect.arguments.options import CollectOptions, WorkerOptions
-from distcollect.batches.assembly import BatchBuffer, padded, require_same_fields
 from distcollect.batches.base import Batches, Progress
+from distcollect.batches.group_buffer import GroupBuffer
 from distcollect.batches.scheduler import Credit, PendingBatch
 from distcollect.batches.starts import Starts
 from distcollect.batches.tasks import TaskBatch, Tasks
 from distcollect.batches.topology import Topology
-from distcollect.data.arrays import Arrays, Shape, format_key
-from distcollect.data.fragment import Fragment
+from distcollect.data.arrays import Arrays, Shape
 from distcollect.data.group import Group
-from distcollect.data.keys import FLAGS, NEXT_DONE, TASK_ID, TRAJ_IDS, VERSION, WORKER_ID, under_next
-from distcollect.data.widening import end_to_end
 from distcollect.report.episode_log import EpisodeLog
 from distcollect.transport.messages import Collect, HostLoss, Lost
 from distcollect.util.errors import WorkerError
@@ -29,49 +24,6 @@ from distcollect.util.seeding import GROUP_STREAM, spawn_seeds
 
 #: The number of a pending batch, and the group's slot in it.
 GroupKey = tuple[int, int]
-
-
-class GroupBuffer:
-    """A batch whose groups are arriving. They differ in length, so each is unpacked into arrays of its own."""
-
-    def __init__(self, memory: Recycler) -> None:
-        self._memory = memory
-        #: By slot: [steps, ...].
-        self._groups: dict[int, Arrays] = {}
-        self.sources: dict[int, Fragment] = {}
-
-    def fill(self, by_slot: Mapping[int, Fragment]) -> None:
-        for slot, fragment in by_slot.items():
-            alone = BatchBuffer(1, self._memory, frames=fragment.layout.steps)
-            alone.fill({0: fragment})
-            self._groups[slot] = {key: array[0, 0] for key, array in alone.arrays.items()}
-            self.sources[slot] = fragment
-
-    def finish(self, tasks: TaskBatch, *, first_traj_id: int) -> Arrays:
-        """The episodes end to end, with the entries that the learner adds: [1, 1, steps, ...]."""
-        slots = sorted(self.sources)
-        sources, groups = [self.sources[slot] for slot in slots], [self._groups[slot] for slot in slots]
-        for source in sources:
-            assert source.schema is not None and sources[0].schema is not None
-            if source.schema is not sources[0].schema:
-                require_same_fields(sources[0].schema, sources[0].worker, source.schema, source.worker)
-        keys = dict.fromkeys(key for group in groups for key in group)
-        parts = [(len(group[NEXT_DONE]), group) for group in groups]
-        arrays = {key: end_to_end(parts, key, allocate=self._memory.array) for key in keys}
-        done = arrays[NEXT_DONE]
-        if (episodes := int(done.sum())) != len(tasks):
-            raise ValueError(f"a batch of {len(tasks)} tasks holds {episodes} episodes")
-        episode_of_step = done[:, 0].cumsum() - done[:, 0]
-        for key, values in tasks.inputs.items():
-            if key in arrays:
-                raise ValueError(f"the tasks have an entry {format_key(key)}, and so has the batch: rename the tasks'")
-            arrays[key], arrays[under_next(key)] = values[episode_of_step], values[episode_of_step]
-        steps = [source.layout.steps for source in sources]
-        arrays |= {flag: np.zeros(done.shape, bool) for flag in FLAGS}
-        arrays[TRAJ_IDS], arrays[TASK_ID] = episode_of_step + first_traj_id, episode_of_step + tasks.first_task
-        arrays[WORKER_ID] = np.repeat([source.worker for source in sources], steps)
-        arrays[VERSION] = np.repeat([source.version for source in sources], steps)
-        return {key: array[None, None] for key, array in arrays.items()}
 
 
 class EpisodeBatches(Batches[GroupBuffer]):
@@ -194,7 +146,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
         return super().lose(lost)
 
     def new_buffer(self, memory: Recycler) -> GroupBuffer:
-        return GroupBuffer(memory)
+        return GroupBuffer(memory, is_padded=self.options.traj_format != "cat")
 
     def take_oldest_tasks(self) -> TaskBatch:
         """Those of the batch that is being delivered."""
@@ -206,8 +158,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
         arrays = buffer.finish(tasks, first_traj_id=progress.next_traj_id)
         log.add_episodes(arrays, buffer.sources)
         if self._starts is not None:
-            assert buffer.sources[0].schema is not None
-            self._starts.compare(arrays, buffer.sources[0].schema)
+            self._starts.compare(buffer.first_observations(arrays))
         return arrays, replace(
             progress,
             next_traj_id=progress.next_traj_id + len(tasks),
@@ -217,10 +168,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
         )
 
     def lay_out(self, arrays: Arrays, buffer: GroupBuffer) -> tuple[Arrays, Shape]:
-        if self.options.traj_format == "cat":
-            return arrays, ()
-        lengths = np.diff(np.flatnonzero(arrays[NEXT_DONE]), prepend=-1)
-        return padded(arrays, lengths), (len(lengths),)
+        return buffer.lay_out(arrays)
 
 
 class GroupLosses:

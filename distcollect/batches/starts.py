@@ -7,9 +7,6 @@ import logging
 import numpy as np
 
 from distcollect.batches.checksums import checksum
-from distcollect.data.arrays import Arrays
-from distcollect.data.keys import NEXT_DONE
-from distcollect.data.schema import Role, Schema
 
 log = logging.getLogger("distcollect")
 
@@ -23,13 +20,11 @@ class Starts:
         #: Whether the latest round had the first one's starts. None if `exclude_keys` leaves no observation to tell by.
         self.are_same: bool | None = None
 
-    def compare(self, arrays: Arrays, schema: Schema) -> None:
-        """Take a round, whose episodes lie end to end: [1, 1, steps, ...]."""
-        columns = [arrays[key][0, 0] for key in schema.keys_with(Role.OBSERVATION) if key[0] != "next"]
+    def compare(self, columns: list[np.ndarray]) -> None:
+        """Take a round's first observations, an array of [episodes, ...] for each key."""
         if not columns:
             return
-        first_steps = [0, *np.flatnonzero(arrays[NEXT_DONE])[:-1] + 1]
-        starts = [checksum([column[step] for column in columns]) for step in first_steps]
+        starts = [checksum(list(values)) for values in zip(*columns, strict=True)]
         self._first_round = self._first_round or starts
         differing = sum(now != first for now, first in zip(starts, self._first_round, strict=True))
         self.are_same = not differing

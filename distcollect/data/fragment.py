@@ -130,8 +130,9 @@ def pack(recording: Recording, mode: str | None, allocate: Callable[[int], np.nd
 
 
 def unpack(schema: Schema, packed: Sequence[tuple[Layout, np.ndarray]], out: Arrays) -> None:
-    """Fill `out`, which has a contiguous array of [fragments, rows, steps, ...] for each field of `schema.unpacked`.
+    """Fill `out`, which has a contiguous array of [fragments, rows, steps, ...] for fields of `schema.unpacked`.
 
+    It needs the three flags, and an observation's two copies or neither.
     Several fragments must have equally many rows and steps, and no part that is compressed or pickled.
     """
     count, layout = len(packed), packed[0][0]
@@ -139,7 +140,7 @@ def unpack(schema: Schema, packed: Sequence[tuple[Layout, np.ndarray]], out: Arr
         raise ValueError(f"a fragment of {layout.rows} rows does not fit a batch of {out[NEXT_DONE].shape[1]}")
     reader = _Reader(schema, packed)
     as_rows = {key: array.reshape(count * layout.rows, *array.shape[2:]) for key, array in out.items()}
-    for key in schema.per_step:
+    for key in filter(out.__contains__, schema.per_step):
         reader.read_steps(key, as_rows[key])
     done = np.logical_or(out[NEXT_TERMINATED], out[NEXT_TRUNCATED], out=out[NEXT_DONE])
     # In the order of the final observations. A search in one dimension is several times quicker than in three.
@@ -148,7 +149,7 @@ def unpack(schema: Schema, packed: Sequence[tuple[Layout, np.ndarray]], out: Arr
     held, ends = [each.episode_ends for each, _ in packed], np.bincount(fragments, minlength=count).tolist()
     if schema.stored_once and held != ends:
         raise ValueError(f"fragments hold {held} final observations for {ends} episode ends")
-    for key in schema.stored_once:
+    for key in filter(out.__contains__, schema.stored_once):
         after = as_rows[under_next(key)]
         reader.read_steps(key, as_rows[key], later=after[:, :-1])
         after[:, -1] = reader.read((key, "last"))

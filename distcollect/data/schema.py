@@ -7,6 +7,7 @@ and the batch are all laid out from that description.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +88,11 @@ class Schema:
         for key, field in self.stored_once.items():
             fields[key] = fields[under_next(key)] = field
         return {**fields, **self.per_step, NEXT_DONE: self.fields[NEXT_TERMINATED]}
+
+    @cached_property
+    def unpacked_bytes(self) -> int:
+        """The size of one unpacked frame."""
+        return sum(math.prod(field.shape) * field.dtype.itemsize for field in self.unpacked.values())
 
     @cached_property
     def groups(self) -> Mapping[Key, Shape]:

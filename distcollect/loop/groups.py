@@ -6,11 +6,11 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from distcollect.data.arrays import Arrays, format_key
+from distcollect.data.arrays import Arrays, Key, format_key
 from distcollect.data.group import Group
 from distcollect.data.infos import each_info
 from distcollect.data.recording import Recording
@@ -39,8 +39,10 @@ class IdleAtEnd(Ending):
     The recording is one row: the episodes end to end, in the order of their tasks.
     """
 
-    def __init__(self, env: SteppedEnv, recorder: Recorder, *, options: RolloutOptions) -> None:
-        super().__init__(env, recorder, steps=_CHUNK, options=options)
+    def __init__(
+        self, env: SteppedEnv, recorder: Recorder, *, options: RolloutOptions, as_indices: Collection[Key] = ()
+    ) -> None:
+        super().__init__(env, recorder, steps=_CHUNK, options=options, as_indices=as_indices)
         self._env, self._recorder, self._longest = env, recorder, options.limits.max_frames_per_traj
         #: The step of the tape before which each row's episode ends. It is negative if that was on an earlier tape.
         self._recorded_until = np.zeros(env.rows, np.int64)
@@ -50,7 +52,7 @@ class IdleAtEnd(Ending):
         episodes, env, size = self.episodes, self._env, group.size
         starts, inputs = group.tasks()
         if episodes.tape.schema.stored_once != env.schema.stored_once:  # it has columns which this group may not
-            episodes.tape = Tape(env.schema, rows=env.rows, steps=_CHUNK)
+            episodes.tape = Tape(env.schema, rows=env.rows, steps=_CHUNK, as_indices=episodes.tape.palettes)
         self._running, self._idle = episodes.all_rows[:size], episodes.all_rows[size:]
         #: The rows in the order in which their episodes ended.
         self._finished: list[int] = []
@@ -94,11 +96,11 @@ class IdleAtEnd(Ending):
     def after_step(self, t: int, ended: Sequence[int]) -> bool:
         episodes = self.episodes
         over = episodes.cut_at_limits(t, ended)
-        if finished := [row for row in over if self._recorded_until[row] > t]:
+        if over and (finished := sorted(set(over).intersection(self._running))):
             episodes.keep_ends(finished, t + 1)
             self._recorded_until[finished] = t + 1
             self._finished += finished
-            self._running = np.flatnonzero(self._recorded_until > t + 1).tolist()
+            self._running = (self._recorded_until > t + 1).nonzero()[0].tolist()
             self._idle = self._recorder.rows.idle = self._idle + finished
             if not self._running:
                 return True
@@ -112,10 +114,10 @@ class IdleAtEnd(Ending):
 
     def take(self) -> Recording | None:
         episodes, taken = self.episodes, self.episodes.taken
-        is_recorded = np.arange(taken) < self._recorded_until[:, None]
-        observations = {key: column[:, :taken][is_recorded] for key, column in episodes.tape.obs.items()}
-        columns = {key: column[:, :taken][is_recorded] for key, column in episodes.columns().items()}
-        self._kept.append((is_recorded.nonzero()[0], observations, columns))
+        recorded = (np.arange(taken) < self._recorded_until[:, None]).nonzero()
+        observations = {key: column[recorded] for key, column in episodes.tape.obs.items()}
+        columns = {key: column[recorded] for key, column in episodes.columns().items()}
+        self._kept.append((recorded[0], observations, columns))
         self._recorded_until -= taken
         if not self._running:
             return self._joined()
@@ -131,7 +133,8 @@ class IdleAtEnd(Ending):
 
     def _joined(self) -> Recording:
         (rows, observations, columns), self._kept = zip(*self._kept, strict=True), []
-        order, by_row = np.argsort(np.concatenate(rows), kind="stable"), np.argsort(self._finished)
+        is_in_order, by_row = len(rows) == 1 or len(self._finished) == 1, np.argsort(self._finished)
+        order = slice(None) if is_in_order else np.argsort(np.concatenate(rows), kind="stable")
 
         def as_one_row(tapes: Sequence[Arrays]) -> Arrays:
             parts = list(zip(map(len, rows), tapes, strict=True))

@@ -60,7 +60,9 @@ class Recycler:
     def take(self, size: int) -> np.ndarray:
         if size < _SMALL:
             return np.empty(size, np.uint8)
-        block = self._reuse(size)
+        block = self._pop(least=size, most=2 * size)
+        if block is None:  # one that has been outgrown goes, or batches that get longer would leave one of each size
+            self._pop(least=size // 2, most=size)
         if block is None and self._pinned:
             self._missing.append(size)
             return np.empty(size, np.uint8)
@@ -68,14 +70,14 @@ class Recycler:
             block = np.empty(_with_room(size), np.uint8)
         return lend(block[:size], lambda: self._free.append(block))
 
-    def _reuse(self, size: int) -> np.ndarray | None:
+    def _pop(self, *, least: int, most: int) -> np.ndarray | None:
         # No lock: a block may come back from the garbage collector at any point, in any thread.
         for _ in range(len(self._free)):
             try:
                 block = self._free.pop()
             except IndexError:
                 break
-            if size <= len(block) <= 2 * size:
+            if least <= len(block) <= most:
                 return block
             self._free.appendleft(block)
         return None

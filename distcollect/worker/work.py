@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from distcollect.data.arrays import Key
 from distcollect.data.recording import Recording
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.loop.ending import Ending, ResetAtEnd
@@ -38,6 +39,10 @@ class Work:
         actor = choose_actor(self.env, self.policy.policy, device=self.device, pushed=self.policy.networks)
         return Recorder(self.env, actor, counts_steps=self.options.limits.max_frames_per_traj is not None)
 
+    def as_indices(self, recorder: Recorder) -> Sequence[Key]:
+        """Palette indices pay only if no policy needs each image in colour, and only their changes are sent."""
+        return self.env.palette_keys if recorder.always_random and self.spec.compression else ()
+
     def seed(self, seeds: Sequence[int]) -> int:
         """Seed the global generators and the env. Returns the seed for the policy's own generators."""
         policy_seed, env_seed = seeds
@@ -68,9 +73,7 @@ class FrameWork(Work):
         env, steps, recorder = self.env, self.spec.frames // self.env.rows, self.new_recorder()
         if env.dummy_steps:
             return DummyStepAtEnd(env, recorder, steps=steps, options=self.options)
-        # Indices pay only if no policy needs each image in colour, and only their changes are sent.
-        as_indices = env.palette_keys if recorder.always_random and self.spec.compression else ()
-        return ResetAtEnd(env, recorder, steps=steps, options=self.options, as_indices=as_indices)
+        return ResetAtEnd(env, recorder, steps=steps, options=self.options, as_indices=self.as_indices(recorder))
 
 
 class GroupWork(Work):
@@ -95,6 +98,8 @@ class GroupWork(Work):
             return stepper.collect(random=credit.random)
 
     def _new_stepper(self) -> Stepper:
-        self._ending = IdleAtEnd(self.env, self.new_recorder(), options=self.options)
+        recorder = self.new_recorder()
+        as_indices = self.as_indices(recorder) if self.env.rows == 1 else ()  # a group's one row has one palette
+        self._ending = IdleAtEnd(self.env, recorder, options=self.options, as_indices=as_indices)
         self.stepper = Stepper(self._ending)
         return self.stepper
