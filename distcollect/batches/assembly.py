@@ -134,7 +134,8 @@ def require_same_fields(schema: Schema, worker: int, other_schema: Schema, other
 def padded(arrays: Arrays, lengths: np.ndarray, order: np.ndarray | slice = slice(None)) -> Arrays:
     """The steps, taken in this `order`, as rows of these `lengths` that are padded with zeros: [1, rows, longest]."""
     mask = np.arange(lengths.max()) < lengths[:, None]
-    rows, places = {MASK: mask[None]}, mask.ravel().nonzero()[0]
+    places = mask.ravel().nonzero()[0]
+    rows: Arrays = {MASK: mask[None]}
     for key, array in arrays.items():
         flat = blank((mask.size, *array.shape[3:]), array.dtype)
         flat[places] = array.reshape(math.prod(array.shape[:3]), *array.shape[3:])[order]

@@ -176,7 +176,7 @@ class _Trajectories:
     def number(self, sources: Mapping[int, Fragment], pieces: Pieces) -> np.ndarray:
         """The id of each piece. A row's first piece may continue a trajectory, and all others get the next ids."""
         ids = np.empty(len(pieces.lengths), np.int64)
-        rows = pieces.first_of_row.shape[1]
+        rows = len(pieces.first_of_row[0])
         no_ids = np.zeros(rows, np.int64)
         for slots, stretch in in_stretches(sources):
             starts, last_ids = [], []

@@ -15,6 +15,7 @@ from distcollect.data.compression import IMAGE_BYTES
 from distcollect.data.fragment import NO_DATA, Fragment, unpack
 from distcollect.data.keys import (
     FLAGS,
+    MASK,
     NEXT_DONE,
     NEXT_TERMINATED,
     NEXT_TRUNCATED,
@@ -139,9 +140,9 @@ class GroupBuffer:
 
     def lay_out(self, arrays: Arrays) -> tuple[Arrays, Shape]:
         """Those of `finish` in the shape of the batch, with the images, and the batch's dimensions in front of time."""
-        if self._is_padded:
-            return self._images | padded(arrays, self._lengths), (len(self._lengths),)
-        return self._images | arrays, ()
+        laid_out = (padded(arrays, self._lengths) if self._is_padded else arrays) | self._images
+        in_order = {key: laid_out[key] for key in (MASK, *_schema(self.sources[0]).unpacked) if key in laid_out}
+        return in_order | laid_out, (len(self._lengths),) if self._is_padded else ()
 
 
 def _schema(fragment: Fragment) -> Schema:

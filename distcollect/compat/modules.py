@@ -52,7 +52,7 @@ def module_entries(module: torch.nn.Module) -> dict[str, Any]:
     return found | own.get("_modules", {}) | own.get("_buffers", {}) | hooks
 
 
-def bound_forward(module: Any) -> Callable[..., Any]:
+def bound_forward(module: Callable[..., Any]) -> Callable[..., Any]:
     """What gives the same as `module`, until it is next changed. A stack of torch's own layers is then called directly.
 
     Looking for each layer's hooks and parameters takes a third of a small network's time.
@@ -60,7 +60,7 @@ def bound_forward(module: Any) -> Callable[..., Any]:
     registry = torch.nn.modules.module
     has_global_hooks = any(getattr(registry, f"_global{name}", True) for name in FORWARD_HOOKS)
     if has_global_hooks or (calls := _calls_in(module)) is None:
-        return module  # type: ignore[no-any-return]
+        return module
 
     def forward(value: Any) -> Any:
         for call, arguments in calls:

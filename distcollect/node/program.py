@@ -137,7 +137,7 @@ class _Node:
 
     def __init__(self, control: Control, spec: NodeSpec, streams: Streams) -> None:
         self._control, self._spec, self._streams = control, spec, streams
-        self._is_its_own_worker = len(spec.workers) == 1 and not spec.isolate_workers
+        self._is_its_own_worker = spec.is_its_own_worker
         self._inbox: queue.SimpleQueue[Command | LearnedLimits] = queue.SimpleQueue()
         self._target: Worker | Fleet | None = None
         self._launcher: LocalLauncher | None = None
@@ -325,13 +325,13 @@ class _Node:
     def _read_commands(self) -> None:
         weights = WeightsReceiver() if self._is_its_own_worker else SharedWeightsReceiver()
         while True:
-            message = self._channel.unwrap(self._control.receive())
-            if isinstance(message, WeightsPart):
-                try:
+            try:
+                message = self._channel.unwrap(self._control.receive(), weights.places)
+                if isinstance(message, WeightsPart):
                     message = weights.add(message)
-                except MemoryError as error:  # a replacement would fare no better
-                    self._control.send(Failed(error=MemoryError, message=str(error), stage="data plane"))
-                    raise
+            except MemoryError as error:  # a replacement would fare no better
+                self._control.send(Failed(error=MemoryError, message=str(error), stage="data plane"))
+                raise
             if isinstance(message, Close):
                 self._was_asked_to_close = True
                 self._stop_main_thread()

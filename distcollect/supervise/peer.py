@@ -212,7 +212,8 @@ class Peer:
             task()
             return
         if isinstance(task, Command | Credits | Close):
-            for message in self._weights_sender.parts(task) if isinstance(task, Weights) else [task]:
+            large = channel.link.is_direct and self._spec.is_its_own_worker  # others' parts need a buffer
+            for message in self._weights_sender.parts(task, large=large) if isinstance(task, Weights) else [task]:
                 channel.send(message)
             self._commands_sent += 1
             return

@@ -7,16 +7,24 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from distcollect.data.fragment import NO_DATA
 from distcollect.transport.control import Control, check_size
 from distcollect.transport.links.base import LinkSettings
 from distcollect.transport.links.table import open_link
 from distcollect.transport.messages import Bundle, Fragment, Parcel, WeightsPart
+from distcollect.transport.weights import new_places
 from distcollect.util.waiting import Countdown
 
 #: The limit for one fragment, packed or unpacked.
 MAX_DATA = 32 << 30
 _SLOWEST = 250_000  # bytes a second, below which a link counts as stalled
 STALLED = "its data link stalled"
+
+
+def _with_bytes(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    return [array for array in arrays if len(array)]
 
 
 class Channel:
@@ -53,26 +61,38 @@ class Channel:
         return (delivery := self._delivery) is not None and self.link.is_sending() and delivery.expired()
 
     def send(self, message: Any) -> None:
-        if not isinstance(message, Fragment | Bundle | WeightsPart) or not len(message.data):
+        if not isinstance(message, Fragment | Bundle | WeightsPart):
             self.control.send(message)
             return
-        data, bare = message.data, dataclasses.replace(message, data=None)  # type: ignore[arg-type]
-        size = len(data)
+        arrays = _with_bytes(message.data if isinstance(message, WeightsPart) else [message.data])
+        size, bare = sum(map(len, arrays)), dataclasses.replace(message, data=None)  # type: ignore[arg-type]
         check_size("a fragment", size, MAX_DATA)
         with self._send_lock:
-            # The link may first wait for the data that was sent before.
-            note = self._timed(size + self._last_size, self.link.send, data)
-            self._last_size = size
-            self._delivery = self._time_limit(size)
+            note = None
+            if size:
+                # The link may first wait for the data that was sent before.
+                note = self._timed(size + self._last_size, self.link.send_each, arrays)
+                self._last_size = size
+                self._delivery = self._time_limit(size)
             self.control.send(Parcel(message=bare, size=size, note=note))
 
-    def unwrap(self, message: Any) -> Any:
-        """A message from the control connection, with its data. Parcels must be unwrapped in order."""
+    def unwrap(self, message: Any, places: Callable[[WeightsPart], list[np.ndarray]] = new_places) -> Any:
+        """A message from the control connection, with its data. Parcels must be unwrapped in order.
+
+        `places` says where the pieces of weights are to be written.
+        """
         if not isinstance(message, Parcel):
             return message
-        check_size("a fragment", message.size, MAX_DATA)
-        data = self._timed(message.size, self.link.take, message.size, message.note)
-        return dataclasses.replace(message.message, data=data)
+        size, bare = message.size, message.message
+        check_size("a fragment", size, MAX_DATA)
+        if not isinstance(bare, WeightsPart):
+            return dataclasses.replace(
+                bare, data=self._timed(size, self.link.take, size, message.note) if size else NO_DATA
+            )
+        data = places(bare)
+        if size:
+            self._timed(size, self.link.take_into, _with_bytes(data), message.note)
+        return dataclasses.replace(bare, data=data)
 
     def _time_limit(self, size: int) -> Countdown | None:
         return Countdown(self._settings.timeout + size / _SLOWEST) if self._settings.is_supervisor else None

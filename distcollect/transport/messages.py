@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -92,6 +92,10 @@ class NodeSpec:
     #: Whether its output goes to a log of its own, rather than where the learner's does.
     has_log: bool = False
 
+    @property
+    def is_its_own_worker(self) -> bool:
+        return len(self.workers) == 1 and not self.isolate_workers
+
 
 @dataclass(frozen=True)
 class Rendezvous:
@@ -126,8 +130,7 @@ class Weights:
     tensors: Snapshot
 
 
-@dataclass(frozen=True, kw_only=True)
-class Piece:
+class Piece(NamedTuple):
     """The bytes from `start` to `stop` of a stored tensor, which has `size` of them."""
 
     name: str
@@ -144,8 +147,8 @@ class WeightsPart:
     version: int
     pieces: list[Piece]
     is_last: bool
-    #: The pieces, end to end.
-    data: np.ndarray
+    #: The bytes of each piece.
+    data: list[np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ A node with several workers keeps its one copy of each version in shared memory,
 from __future__ import annotations
 
 import collections
+import itertools
 import mmap
 import os
 import weakref
@@ -18,6 +19,9 @@ from distcollect.transport.messages import Piece, SharedTensor, SharedWeights, W
 from distcollect.util.memory import Recycler, SharedFile, aligned
 
 PART_BYTES = 8 << 20
+#: Each part costs a round trip, which is felt only on one host. Between hosts small parts show a stalled link sooner.
+_LARGE_PART_BYTES = 128 << 20
+_passing = Recycler(keep=2)
 
 
 class WeightsSender:
@@ -26,38 +30,38 @@ class WeightsSender:
     def __init__(self) -> None:
         #: The stamp of each tensor that the other end holds.
         self._held: dict[str, int] = {}
-        self._memory = Recycler(keep=2)
 
-    def parts(self, weights: Weights) -> Iterator[WeightsPart]:
+    def parts(self, weights: Weights, *, large: bool = False) -> Iterator[WeightsPart]:
         """The messages for this version, all of which must be sent. There is one even if no tensor has changed."""
         changed = {name: stored for name, stored in weights.tensors.items() if self._held.get(name) != stored.stamp}
         self._held.update((name, stored.stamp) for name, stored in changed.items())
-        groups = _in_groups(changed)
+        groups = _in_groups(changed, most=_LARGE_PART_BYTES if large else PART_BYTES)
         for pieces in groups:
-            data = self._gather([changed[piece.name].data[piece.start : piece.stop] for piece in pieces])
+            data = [changed[piece.name].data[piece.start : piece.stop] for piece in pieces]
             yield WeightsPart(version=weights.version, pieces=pieces, is_last=pieces is groups[-1], data=data)
 
-    def _gather(self, arrays: list[np.ndarray]) -> np.ndarray:
-        if len(arrays) == 1:
-            return arrays[0]
-        data = self._memory.take(sum(map(len, arrays)))
-        return np.concatenate(arrays, out=data) if arrays else data
 
-
-def _in_groups(tensors: Snapshot) -> list[list[Piece]]:
+def _in_groups(tensors: Snapshot, *, most: int) -> list[list[Piece]]:
     """The pieces of each part: a large tensor is cut up, and small ones travel together."""
     groups: list[list[Piece]] = [[]]
-    room = PART_BYTES
+    room = most
     for name, stored in tensors.items():
         size = len(stored.data)
-        for start in range(0, max(size, 1), PART_BYTES):
-            stop = min(start + PART_BYTES, size)
+        for start in range(0, max(size, 1), most):
+            stop = min(start + most, size)
             if stop - start > room:
                 groups.append([])
-                room = PART_BYTES
+                room = most
             groups[-1].append(Piece(name=name, form=stored.form, size=size, start=start, stop=stop))
             room -= stop - start
     return groups
+
+
+def new_places(part: WeightsPart) -> list[np.ndarray]:
+    """Room for each of the part's pieces, on its way to somewhere else."""
+    bounds = [0, *itertools.accumulate(piece.stop - piece.start for piece in part.pieces)]
+    room = _passing.take(bounds[-1])
+    return [room[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 class WeightsReceiver:
@@ -67,18 +71,20 @@ class WeightsReceiver:
         self._tensors: dict[str, StoredTensor] = {}
         self._store = TensorStore()
 
-    def add(self, part: WeightsPart) -> Weights | None:
-        """The whole version, once this is its last part."""
-        offset = 0
+    def places(self, part: WeightsPart) -> list[np.ndarray]:
+        """Where the link is to write each piece, which is where it stays."""
+        places = []
         for piece in part.pieces:
             if piece.start == 0:
                 # The old copy goes first. Its memory is then reused, unless a version that is still in use has it.
                 self._tensors.pop(piece.name, None)
                 data = self._store.allocate(piece.name, piece.size)
                 self._tensors[piece.name] = StoredTensor(form=piece.form, data=data)
-            end = offset + piece.stop - piece.start
-            self._tensors[piece.name].data[piece.start : piece.stop] = part.data[offset:end]
-            offset = end
+            places.append(self._tensors[piece.name].data[piece.start : piece.stop])
+        return places
+
+    def add(self, part: WeightsPart) -> Weights | None:
+        """Take a part that lies in its `places`. Returns the whole version, once this is its last part."""
         return Weights(version=part.version, tensors=dict(self._tensors)) if part.is_last else None
 
 
@@ -96,16 +102,15 @@ class SharedWeightsReceiver:
         #: By a tensor's name: the offset and the capacity of each place that an earlier value of it has left.
         self._free: dict[str, collections.deque[tuple[int, int]]] = collections.defaultdict(collections.deque)
 
+    def places(self, part: WeightsPart) -> list[np.ndarray]:
+        return new_places(part)
+
     def add(self, part: WeightsPart) -> SharedWeights | None:
-        """The whole version, once this is its last part."""
-        offset = 0
-        for piece in part.pieces:
+        for piece, data in zip(part.pieces, part.data, strict=True):
             if piece.start == 0:
                 self._tensors.pop(piece.name, None)
                 self._tensors[piece.name] = self._place(piece)
-            end = offset + piece.stop - piece.start
-            os.pwrite(self._file.descriptor, part.data[offset:end].data, self._tensors[piece.name].offset + piece.start)
-            offset = end
+            os.pwrite(self._file.descriptor, data.data, self._tensors[piece.name].offset + piece.start)
         if not part.is_last:
             return None
         return SharedWeights(version=part.version, path=self._file.path, tensors=dict(self._tensors))

@@ -7,6 +7,7 @@ from distcollect.data.weights import Form, TensorStore
 from distcollect.transport import weights as transport
 from distcollect.transport.messages import Weights
 from distcollect.transport.weights import SharedWeightsReceiver, WeightsSender, open_shared
+from tests.transport.parts import deliver
 
 
 def pusher():
@@ -14,7 +15,7 @@ def pusher():
 
     def push(**tensors):
         latest.update(store.store({name: (each, Form.of(each)) for name, each in tensors.items()}, earlier=[latest]))
-        *_, whole = map(receiver.add, sender.parts(Weights(version=0, tensors=dict(latest))))
+        *_, whole = deliver(receiver, sender.parts(Weights(version=0, tensors=dict(latest))))
         return whole
 
     return push

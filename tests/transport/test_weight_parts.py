@@ -7,6 +7,7 @@ from distcollect.data.weights import Form, TensorStore
 from distcollect.transport import weights as transport
 from distcollect.transport.messages import Weights
 from distcollect.transport.weights import WeightsReceiver, WeightsSender
+from tests.transport.parts import deliver
 
 PART_BYTES = 100_000
 
@@ -21,12 +22,12 @@ class Connection:
 
     def carry(self, weights):
         parts = list(self.sender.parts(weights))
-        *unfinished, received = map(self.receiver.add, parts)
-        assert not any(unfinished) and all(len(part.data) <= PART_BYTES for part in parts)
+        *unfinished, received = deliver(self.receiver, parts)
+        assert not any(unfinished) and all(sum(map(len, part.data)) <= PART_BYTES for part in parts)
         now = contents(weights)
         differing = {name: data for name, data in now.items() if self.holds.get(name) != data}
         assert {piece.name for part in parts for piece in part.pieces} == differing.keys()
-        assert sum(len(part.data) for part in parts) == sum(map(len, differing.values()))
+        assert sum(len(data) for part in parts for data in part.data) == sum(map(len, differing.values()))
         self.holds = now
         return received
 
@@ -61,7 +62,7 @@ def test_a_receiver_reuses_the_memory_of_a_version_that_is_no_longer_in_use():
     for version in range(3):
         tensor = torch.full([3_000_000], float(version))
         snapshot = store.store({"weight": (tensor, Form.of(tensor))})
-        *_, received = map(receiver.add, sender.parts(Weights(version=version, tensors=snapshot)))
+        *_, received = deliver(receiver, sender.parts(Weights(version=version, tensors=snapshot)))
         assert torch.equal(received.tensors["weight"].read(), tensor)
         addresses.add(received.tensors["weight"].data.ctypes.data)
         del received

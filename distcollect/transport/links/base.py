@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -41,6 +41,9 @@ class LinkSettings:
 class Link:
     """Carries byte arrays both ways, in order. One thread at a time sends, and one at a time takes."""
 
+    #: Whether it stays on one host, and `send_each` and `take_into` never need a buffer of more than a few MB.
+    is_direct = False
+
     def __init__(self, control: Control, settings: LinkSettings) -> None:
         """Meet the other end, which does the same at the same time, over `control`."""
         self._memory = Recycler()
@@ -57,6 +60,18 @@ class Link:
     def send(self, data: np.ndarray) -> Any:
         """Start sending `data`, which nobody may edit any more. Returns a note for the other end's `take`."""
         raise NotImplementedError
+
+    def send_each(self, arrays: Sequence[np.ndarray]) -> Any:
+        """Like `send`, for the other end's `take_into`. A link that can do so sends them from where they lie."""
+        if len(arrays) == 1:
+            return self.send(arrays[0])
+        return self.send(np.concatenate(arrays, out=self.allocate(sum(map(len, arrays)))))
+
+    def take_into(self, places: Sequence[np.ndarray], note: Any) -> None:
+        """Wait for the arrays of a `send_each`, and write them into `places`, which have their sizes."""
+        data, start = self.take(sum(map(len, places)), note), 0
+        for place in places:
+            place[:] = data[start : (start := start + len(place))]
 
     def is_sending(self) -> bool:
         """Whether the data of the supervisor's last `send` may still be on its way. This never waits."""

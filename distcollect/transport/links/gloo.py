@@ -12,7 +12,7 @@ import contextlib
 import re
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -37,6 +37,8 @@ _PATIENCE = timedelta(seconds=30)  # for a call within this process
 _DATA, _END, _RECEIPT, _UNUSED = range(4)
 _NOTHING = torch.empty(0)
 _ONE_WRITE = 1 << 14  # bytes that a socket takes at once, and so are never partly sent
+_WORTH_A_MESSAGE = 1 << 17  # bytes whose two copies take longer than a message does
+_LARGEST_BUFFER = 8 << 20
 
 
 class GlooLink(Link):
@@ -68,13 +70,20 @@ class GlooLink(Link):
         )
         self._pair = GlooPair(stream, rank=1 - self._peer)
         self._group, self._relay = self._pair.group, self._pair.relay
+        self.is_direct = self._relay is None
 
     def send(self, data: np.ndarray) -> None:
+        self._send([data])
+
+    def send_each(self, arrays: Sequence[np.ndarray]) -> None:
+        (self._send if _go_one_by_one(arrays) else super().send_each)(arrays)
+
+    def _send(self, arrays: Sequence[np.ndarray]) -> None:
         self._finish_sending()
         if self._send_error is not None:
             raise self._send_error
         receipt = [self._group.recv([_NOTHING], self._peer, _RECEIPT)] if self._supervisor else []
-        parts = [(torch.from_numpy(data), _DATA)] + [(_NOTHING, _END)] * (len(data) > _ONE_WRITE)
+        parts = [(torch.from_numpy(data), _DATA) for data in arrays] + [(_NOTHING, _END)] * _has_an_end(arrays)
         sending = receipt + [self._group.send([part], self._peer, tag) for part, tag in parts]
         with self._sending_lock:
             self._sending = sending
@@ -96,14 +105,23 @@ class GlooLink(Link):
         return bool(self._sending)
 
     def take(self, size: int, note: None) -> np.ndarray:
-        data = self._memory.take(size)
-        body = self._group.recv([torch.from_numpy(data)], self._peer, _DATA)
-        if size > _ONE_WRITE:
+        self._take([data := self._memory.take(size)])
+        return data
+
+    def take_into(self, places: Sequence[np.ndarray], note: None) -> None:
+        if _go_one_by_one(places):
+            self._take(places)
+        else:
+            super().take_into(places, note)
+
+    def _take(self, places: Sequence[np.ndarray]) -> None:
+        bodies = [self._group.recv([torch.from_numpy(place)], self._peer, _DATA) for place in places]
+        if _has_an_end(places):
             self._group.recv([_NOTHING], self._peer, _END).wait(FOREVER)
-        body.wait(FOREVER)
+        for body in bodies:
+            body.wait(FOREVER)
         if not self._supervisor:
             self._group.send([_NOTHING], self._peer, _RECEIPT).wait(FOREVER)
-        return data
 
     def interrupt(self) -> None:
         # Neither abort() nor shutdown() wakes a waiting thread, but a wait that times out does.
@@ -122,6 +140,14 @@ class GlooLink(Link):
         del self._group, self._pair
         if self._relay is not None:
             self._relay.close()
+
+
+def _go_one_by_one(arrays: Sequence[np.ndarray]) -> bool:
+    return sum(map(len, arrays)) >= min(len(arrays) * _WORTH_A_MESSAGE, _LARGEST_BUFFER)
+
+
+def _has_an_end(arrays: Sequence[np.ndarray]) -> bool:
+    return sum(map(len, arrays)) > _ONE_WRITE
 
 
 class _Mirror(dist.Store):

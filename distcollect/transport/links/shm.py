@@ -27,6 +27,8 @@ class ShmLink(Link):
         self._interrupted = threading.Event()
 
     def allocate(self, size: int) -> np.ndarray:
+        if self._is_supervisor:
+            self._wait_for_room()
         place = next((i for i, segment in enumerate(self._ours) if not segment.array[0]), len(self._ours))
         if place == len(self._ours) or len(self._ours[place].array) < _HEADER + size:
             self._ours[place : place + 1] = [Segment(_HEADER + size + size // 8)]
@@ -38,8 +40,6 @@ class ShmLink(Link):
 
     def send(self, data: np.ndarray) -> Note:
         if self._prepared is None or self._prepared[0] is not data:
-            if self._is_supervisor:
-                self._wait_for_room()
             self.allocate(len(data))[:] = data
         assert self._prepared is not None
         (_, note), self._prepared = self._prepared, None

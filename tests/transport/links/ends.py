@@ -17,7 +17,7 @@ from distcollect.transport.links.base import LinkSettings
 from distcollect.transport.links.streams import AwaitedStreams, CallingStreams
 from distcollect.transport.links.table import prepare_link
 from distcollect.transport.listener import Credentials, Listener, connect
-from distcollect.transport.messages import Heartbeat, LinkSpec, Rendezvous, WeightsPart
+from distcollect.transport.messages import Heartbeat, LinkSpec, Piece, Rendezvous, WeightsPart
 from tests.transport.links import nccl_stand_in
 
 PATIENCE = 60  # seconds, after which a call is taken to hang
@@ -28,7 +28,10 @@ def payload(seed, size):
 
 
 def message(seed, size):
-    return WeightsPart(version=seed, pieces=[], is_last=True, data=payload(seed, size))
+    """Its payload is in one piece if `seed` is even, and otherwise in four, of which one is empty."""
+    data = np.split(payload(seed, size), [size // 5, size // 5, size // 2] if seed % 2 else [])
+    pieces = [Piece(name="", form=None, size=len(each), start=0, stop=len(each)) for each in data]
+    return WeightsPart(version=seed, pieces=pieces, is_last=True, data=data)
 
 
 def in_thread(function, *args):

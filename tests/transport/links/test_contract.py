@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -28,7 +29,7 @@ def take(channel):
 
 
 def assert_is(received, seed, size):
-    assert received.version == seed and np.array_equal(received.data, payload(seed, size))
+    assert received.version == seed and np.array_equal(np.concatenate(received.data), payload(seed, size))
 
 
 def assert_echoes(channel, seed=0, size=100_000):
@@ -54,7 +55,7 @@ def send_one(channel):
 
 
 def announce_only(channel):
-    channel.control.send(Parcel(message=message(0, 0), size=1_000_000, note=None))
+    channel.control.send(Parcel(message=replace(message(0, 1_000_000), data=None), size=1_000_000, note=None))
 
 
 def start_a_take_that_waits(pair, channel):
