@@ -161,6 +161,7 @@ class Recorder:
         if self._decode is None:
             self._decode = self._env.decode.bind(written, self.rows.idle)
             self._allocate(tape, written, inputs)
+            self._env.decode(written, 1, self.rows.idle)  # an action that is recurrent state too is no output any more
         self._store(t, written)
         return self._decode(written, self.rows.idle)
 

@@ -19,6 +19,8 @@ from distcollect.loop.tape import Tape, reward_shape
 _FLOAT32 = np.dtype(np.float32)
 _NUMBERS = (float, int, np.float64, np.float32)
 _NOT_NUMBERS = (list, tuple, dict, type(None))
+#: On a shorter tape, such as that of `env.step`, the shortcuts would take longer to set up than they save.
+_STEPS_THAT_PAY = 8
 _OF_ANOTHER_FORM = (TypeError, ValueError, BufferError, NotImplementedError)
 
 
@@ -29,9 +31,10 @@ def bind(
     *,
     action_of: Callable[[Any, int], Any] | None,
     key: Key | None,
-    put_step: Callable[[int, Any, Any, bool], None],
-    put_reset: Callable[[int, Any, Any], None],
+    put_step: Callable[[Tape, int, int, Any, Any, bool], None],
+    put_reset: Callable[[Tape, int, int, Any, Any], None],
     last_info: list[Any],
+    takes_lists: bool,
 ) -> Bound:
     """An observation or a reward that has the form of its column is stored as it comes, and any other is checked.
 
@@ -41,18 +44,24 @@ def bind(
         row: The env's row of the tape.
         action_of: Gives the env's action, from those of all rows and `row`. None takes the row's as it is.
         key: That of the one array that an observation is, or None if there is more to record.
-        put_step: Checks and stores observation `t`, given also the info and whether the episode has ended.
+        put_step: Checks and stores a row's observation `t`, given also the info and whether the episode has ended.
         put_reset: The same after a reset.
         last_info: Gets the info of each step as its only item.
+        takes_lists: As in `Bound`.
     """
-    core, limit = past_idle_wrappers(env) if tape.steps > 1 else (env, None)
-    # A memoryview refuses a vector of another length or dtype, and stores one in half the time that an array takes.
-    vectors: Any = None if key is None else tape.vectors(key)
-    size = 0 if vectors is None or key is None else tape.obs[key].shape[2]
-    first, stride, ends = row * size, tape.rows * size, (row,)
-    terminations, truncations = tape.terminated.data, tape.truncated.data
-    number: type | None = None
+    core, limit, size = env, None, 0
+    vectors: Any = None
     rewards: Any = None
+    number: type | None = None
+    terminations: Any = tape.terminated
+    truncations: Any = tape.truncated
+    if is_long := tape.steps >= _STEPS_THAT_PAY:
+        core, limit = past_idle_wrappers(env)
+        # A memoryview stores in half the time that an array takes, and refuses a vector of another length or dtype.
+        terminations, truncations = terminations.data, truncations.data
+        if key is not None and (vectors := tape.vectors(key)) is not None:
+            size = tape.obs[key].shape[2]
+    first, stride, ends = row * size, tape.rows * size, (row,)
 
     def step_into(t: int, actions: Any) -> Sequence[int]:
         nonlocal number, rewards, size
@@ -73,16 +82,16 @@ def bind(
             except _OF_ANOTHER_FORM:
                 size = 0
         if not size:
-            put_step(t + 1, observation, last_info[0], bool(terminated or truncated))
+            put_step(tape, row, t + 1, observation, last_info[0], bool(terminated or truncated))
         if type(reward) is number:
             rewards[t] = reward
-        elif type(reward) in _NUMBERS and tape.reward_shape == (1,):
+        elif is_long and type(reward) in _NUMBERS and tape.reward_shape == (1,):
             number, rewards = type(reward), tape.scalar_reward[row].data
             rewards[t] = reward
         else:
             _put_reward(tape, row, t, reward)
         if terminated or truncated:
-            terminations[row, t], truncations[row, t] = terminated, truncated
+            terminations[row, t], truncations[row, t] = bool(terminated), bool(truncated)
             return ends
         return ()
 
@@ -96,10 +105,10 @@ def bind(
             except _OF_ANOTHER_FORM:
                 size = 0
         if not size:
-            put_reset(t, observation, info)
+            put_reset(tape, row, t, observation, info)
         return infos
 
-    return Bound(step_into, reset_into)
+    return Bound(step_into, reset_into, None, takes_lists)
 
 
 def reset(env: Any, **keywords: Any) -> tuple[Any, Any]:
@@ -117,8 +126,10 @@ def _put_reward(tape: Tape, row: int, t: int, reward: Any) -> None:
     if tape.reward_shape is None:
         tape.expect_reward(reward_shape(as_array(reward).shape))
     column = tape.outcomes[NEXT_REWARD]
-    is_number = tape.reward_shape == (1,) and _is_number(reward)
-    column[row, t] = float(reward) if is_number else conform(REWARD, reward, column.shape[2:], _FLOAT32)
+    if tape.reward_shape == (1,) and (type(reward) in _NUMBERS or _is_number(reward)):
+        column[row, t, 0] = float(reward)
+    else:
+        column[row, t] = conform(REWARD, reward, column.shape[2:], _FLOAT32)
 
 
 def _is_number(reward: Any) -> bool:

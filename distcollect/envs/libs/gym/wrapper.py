@@ -206,10 +206,11 @@ class GymWrapper(NativeEnv):
             row_offset,
             action_of=None if is_plain else partial(spaces.native_action, self._action_space),
             key=None if self._dtype is None else self._key,
-            put_step=partial(self._put_step, tape, row_offset),
-            put_reset=partial(self._put_reset, tape, row_offset),
+            put_step=self._put_step,
+            put_reset=self._put_reset,
             last_info=self._info_of_step,
-        )._replace(takes_lists=self._takes_index)
+            takes_lists=self._takes_index,
+        )
 
     @cached_property
     def _info_of_step(self) -> list[Any]:
