@@ -11,8 +11,8 @@ memory is free in time for the next varies, so async figures are the range of th
 
 The timed push has 100 tensors, and its CPU time is the learner's and one node's. The plain copy goes into memory that
 is already mapped. A comparison stops at a tensor's first difference, so a change to only the last element is the worst
-case: it reads every tensor twice. For delivery the learner gathers tensors under 8 MiB into parts, and a node copies
-each tensor once more, into its copy of the version.
+case: it reads every tensor twice. For delivery the kernel copies each tensor twice, into the node's copy of the
+version, and the worker copies that into its policy.
 """
 
 import contextlib

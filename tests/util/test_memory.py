@@ -24,3 +24,10 @@ def test_shared_memory_that_does_not_fit_is_an_error():
     space = os.statvfs(memory.SHM_DIR)
     with pytest.raises(MemoryError, match="/dev/shm .* has no room"):
         memory.Segment(space.f_blocks * space.f_frsize + 4096)
+
+
+def test_arrays_that_grow_leave_no_block_of_each_size_behind():
+    recycler = memory.Recycler(keep=16)
+    for step in range(12):
+        recycler.take(int(1e6 * 1.3**step))
+    assert len(recycler._free) == 1

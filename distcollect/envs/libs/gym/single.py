@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from distcollect.compat.wrappers import past_idle_wrappers
 from distcollect.data.arrays import Key, as_array, conform
 from distcollect.data.infos import Info
 from distcollect.data.keys import NEXT_REWARD, REWARD
 from distcollect.envs.infos import plain_info
-from distcollect.envs.libs.gym.layers import past_idle_wrappers
 from distcollect.loop.env import Bound
 from distcollect.loop.errors import blame_env
 from distcollect.loop.tape import Tape, reward_shape
