@@ -113,6 +113,13 @@ def seconds_for_a_group(groups):
         return (time.perf_counter() - began) / groups
 
 
+def seconds_for_an_empty_batch():
+    """What a sync batch costs whatever its episodes do: each of its groups is a single step."""
+    options = {"frames_per_batch": None, "trajs_per_batch": GROUPS * NODES, "max_frames_per_traj": 1}
+    with ours(WORKLOADS["cartpole"], **options) as rate:
+        return [GROUPS * NODES / rate(1) for _ in range(6)][1:]
+
+
 class Sleeper(gymnasium.Env):
     """Its episodes last from 10 to 100 steps. Each step's reward is the time that it took."""
 
@@ -158,6 +165,9 @@ def main():
             cells = compare(workload, rounds=args.rounds, seconds=args.seconds)
             print(f"| {' | '.join([workload.name, *cells])} |", flush=True)
         if "group" in args.only:
+            print(
+                f"A batch of one-step groups takes {measure.spread([1e3 * s for s in seconds_for_an_empty_batch()])} ms"
+            )
             small, large = zip(*[map(seconds_for_a_group, (2000, 40_000)) for _ in range(3)], strict=True)
             ratio = measure.spread(measure.ratios(large, small))
             print(

@@ -14,7 +14,7 @@ import torch
 from distcollect.data.arrays import Arrays, Key, Shape, blank, format_key, own_copy, same_values
 from distcollect.data.keys import FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_COUNT, under_next
 from distcollect.data.schema import Field, Role, Schema
-from distcollect.loop.actions import Decode
+from distcollect.loop.actions import Decode, refuse_nan_actions
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.errors import clear_blame
 from distcollect.loop.random_actions import LegalActions, RandomActions, RandomPolicy
@@ -225,6 +225,11 @@ class Recorder:
             by_step[t] = own_copy(value) if dtype.hasobject else value
         for key in self._state:
             self._state[key] = own_copy(written[under_next(key)])
+
+    def refuse_nan(self, tape: Tape, *, steps: int) -> None:
+        """Raise if a row that is not idle has had a NaN action in the tape's first `steps`."""
+        rows = np.setdiff1d(range(tape.rows), self.rows.idle)
+        refuse_nan_actions(self.schema, {key: each[rows, :steps] for key, each in (tape.obs | self.columns).items()})
 
     def clear_state(self, tape: Tape, t: int, rows: list[int]) -> None:
         """Clear the recurrent state of rows that start a trajectory: to the env's entry of that name, or to zeros."""

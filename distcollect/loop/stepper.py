@@ -15,6 +15,7 @@ from distcollect.data.recording import Recording, episode_ends
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.loop.actions import refuse_nan_actions
 from distcollect.loop.ending import Ending
+from distcollect.loop.errors import raised_by_env
 
 _STEP_COUNT = Field(shape=(1,), dtype=np.dtype(np.int64), role=Role.INFO)
 _IS_INIT = Field(shape=(1,), dtype=np.dtype(bool), role=Role.FLAG)
@@ -59,12 +60,17 @@ class Stepper:
         step, _, _, takes_lists = ending.bind()
         with self._acting():
             choose = recorder.bind(episodes.tape, episodes.start, random=random, as_lists=takes_lists)
-            for t in range(episodes.tape.steps):
-                ended = step(t, choose(t))
-                if recorder.recurrent:
-                    recorder.check_state(episodes.tape, t)
-                if (ended or t >= ending.next_check) and ending.after_step(t, ended):
-                    break
+            try:
+                for t in range(episodes.tape.steps):
+                    ended = step(t, choose(t))
+                    if recorder.recurrent:
+                        recorder.check_state(episodes.tape, t)
+                    if (ended or t >= ending.next_check) and ending.after_step(t, ended):
+                        break
+            except Exception as error:
+                if raised_by_env(error):  # which is no fault of its own if it was given NaN
+                    recorder.refuse_nan(episodes.tape, steps=t + 1)
+                raise
         episodes.taken = t + 1
 
     def _finish(self, steps: Recording) -> Recording:

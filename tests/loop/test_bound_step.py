@@ -201,3 +201,21 @@ def test_a_bound_stack_acts_with_each_push(wrap):
             torch.testing.assert_close(batch["action"], net(batch["observation"]).detach())
             net[0].weight.data += 1
             collector.update_policy_weights_()
+
+
+@pytest.mark.parametrize("options", [{"frames_per_batch": STEPS}, {"trajs_per_batch": 1}])
+@pytest.mark.parametrize(("later", "message"), [(torch.nan, "policy wrote NaN in 'action'"), (torch.inf, "Overflow")])
+def test_an_env_that_trips_over_a_nan_action_is_not_blamed(later, message, options):
+    class Rounding(Counter):
+        action_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+        def step(self, action):
+            seen, reward, *_ = super().step(int(action[0]))
+            return seen, reward, False, False, {}
+
+    with (
+        dc.SyncDataCollector(Rounding, Scores(lambda scores: scores * later), **options) as collector,
+        pytest.raises(dc.WorkerError) as raised,
+    ):
+        next(collector)
+    assert message in raised.value.message.splitlines()[0]

@@ -154,6 +154,19 @@ def test_the_log_of_a_library_that_steps_many_envs_adds_up_its_frames(make):
     assert len(log) > 5
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "options", [{"frames_per_batch": 300}, {"frames_per_batch": 300, "max_frames_per_traj": 15}, {"trajs_per_batch": 9}]
+)
+def test_a_pools_episodes_have_the_infos_of_their_own_last_steps(options):
+    with dc.SyncDataCollector(lambda: dc.MultiThreadedEnv(5, "CartPole-v1"), seed=0, **options) as running:
+        batch, log = next(running), running.pop_episodes()
+    for each in log:
+        env = int((batch["collector", "traj_ids"] == each["traj_id"]).nonzero()[0, 0]) % 5
+        assert each["info"] == {"env_id": env, "players": {"env_id": env}, "elapsed_step": each["length"]}
+    assert len(log) > 5
+
+
 def assert_adds_up(log, batches):
     """Every trajectory whose end was delivered is in the log, none twice, and each with its delivered steps."""
     returns, lengths, ended = collections.Counter(), collections.Counter(), set()
