@@ -11,18 +11,39 @@ import contextlib
 import sys
 import time
 
+import gymnasium
 import numpy as np
 import torch
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType, TensorDictModule, set_interaction_type
 
 import distcollect as dc
 from benchmarks.measure import batches, rate, ratios
 from benchmarks.subjects import bare_loop, choose_actions
-from benchmarks.workloads import NODES, WORKLOADS
+from benchmarks.workloads import NODES, WORKLOADS, Workload
 from distcollect.process import forkserver
 
 TURNS, SECONDS = 200, 5
-USUAL = ("cartpole", "cartpole-mlp", "cheetah", "pendulum", "pong", "pong-once")
+USUAL = ("cartpole", "cartpole-mlp", "cartpole-own", "cheetah", "pendulum", "pong", "pong-once")
+
+
+class OwnNetwork(torch.nn.Sequential):
+    pass
+
+
+class OwnClasses(Workload):
+    """Its env's outer wrapper and its network are of the user's classes, so we call both just as the bare loop does."""
+
+    def plain_env(self):
+        return gymnasium.Wrapper(super().plain_env())
+
+    def our_env(self):
+        return dc.SerialEnv(self.envs, self.plain_env)
+
+    def policy(self):
+        return TensorDictModule(OwnNetwork(*super().policy().module), ["observation"], ["action"])
+
+
+SUBJECTS = WORKLOADS | {"cartpole-own": OwnClasses("The same, of your own classes", "CartPole-v1", 16, 128, (4, 2))}
 
 
 def storing_loop(workload):
@@ -107,7 +128,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     print("| Workload, per node | Storing loop / bare | Our loop / bare | Learner | Packing |\n|---|---|---|---|---|")
     with contextlib.closing(forkserver.Lease()):
-        for workload in (WORKLOADS[chosen] for chosen in sys.argv[1:] or USUAL):
+        for workload in (SUBJECTS[chosen] for chosen in sys.argv[1:] or USUAL):
             loops = ["{:.2f} ({:.2f}-{:.2f})".format(*quartiles) for quartiles in in_turns(workload)]
             shares = [f"{share:.1%}" for share in on_nodes(workload)]
             print(f"| {' | '.join([workload.name, *loops, *shares])} |", flush=True)

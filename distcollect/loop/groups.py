@@ -22,6 +22,7 @@ from distcollect.loop.options import RolloutOptions
 from distcollect.loop.recorder import Recorder
 from distcollect.loop.tape import Tape
 from distcollect.process.hardware import job_bytes, sharers
+from distcollect.util.memory import Recycler
 
 #: Below this many bytes the job's limits are not looked up, which would take as long as a short group does.
 _SURELY_FITS = 16 << 20
@@ -44,6 +45,8 @@ class IdleAtEnd(Ending):
     ) -> None:
         super().__init__(env, recorder, steps=_CHUNK, options=options, as_indices=as_indices)
         self._env, self._recorder, self._longest = env, recorder, options.limits.max_frames_per_traj
+        #: For a single env's steps, whose tapes all have one size.
+        self._chunks = Recycler(keep=16)
         #: The step of the tape before which each row's episode ends. It is negative if that was on an earlier tape.
         self._recorded_until = np.zeros(env.rows, np.int64)
 
@@ -115,8 +118,8 @@ class IdleAtEnd(Ending):
     def take(self) -> Recording | None:
         episodes, taken = self.episodes, self.episodes.taken
         recorded = (np.arange(taken) < self._recorded_until[:, None]).nonzero()
-        observations = {key: column[recorded] for key, column in episodes.tape.obs.items()}
-        columns = {key: column[recorded] for key, column in episodes.columns().items()}
+        observations = {key: self._copy(column, recorded) for key, column in episodes.tape.obs.items()}
+        columns = {key: self._copy(column, recorded) for key, column in episodes.columns().items()}
         self._kept.append((recorded[0], observations, columns))
         self._recorded_until -= taken
         if not self._running:
@@ -130,6 +133,14 @@ class IdleAtEnd(Ending):
                 stacklevel=1,
             )
         return None
+
+    def _copy(self, column: np.ndarray, recorded: tuple[np.ndarray, ...]) -> np.ndarray:
+        if len(column) > 1:
+            return column[recorded]
+        steps = column[0, : len(recorded[0])]
+        copy = self._chunks.array(steps.shape, steps.dtype)
+        copy[...] = steps
+        return copy
 
     def _joined(self) -> Recording:
         (rows, observations, columns), self._kept = zip(*self._kept, strict=True), []

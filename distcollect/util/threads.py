@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,8 +15,11 @@ _MOST_THREADS = 8
 
 
 def _spare_cores() -> int:
-    """One is left for training. Threads that wait for a core only add to the cost: a third more, on two busy cores."""
-    return len(os.sched_getaffinity(0)) - 1
+    """One is left for training, unless the script's thread is the caller.
+
+    Threads that wait for a core only add to the cost: a third more, on two busy cores.
+    """
+    return len(os.sched_getaffinity(0)) - (threading.current_thread() is not threading.main_thread())
 
 
 def spread(work: Callable[[int, int], None], *, count: int, size: int) -> None:
