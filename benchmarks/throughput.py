@@ -1,6 +1,6 @@
 """Frames per second beside the bare loop and the peers. Run it on an otherwise idle machine.
 
-It writes a table and a chart to `build/bench`, and takes about 40 minutes with `--rounds 7`. The subjects of a row take
+It writes a table and a chart to `build/bench`, and takes about 30 minutes with `--rounds 5`. The subjects of a row take
 turns, for 2 s each, and a cell is the median and range of the ratio within a round.
 
 The bare loop is two processes, each pinned to a core, that step the envs, call the network itself under
