@@ -29,6 +29,7 @@ from distcollect.data.specs import Device
 from distcollect.envs.batch import EnvBatch
 from distcollect.launch.table import LAUNCHERS
 from distcollect.loop.options import EpisodeLimits
+from distcollect.loop.random_actions import RandomPolicy
 from distcollect.policy.actor import Policy
 from distcollect.transport.links.table import BACKENDS
 from distcollect.util import checks
@@ -167,6 +168,25 @@ class CollectOptions(Options):
         "equal on every worker. A plain value that the script changed before it made the collector must be set here "
         "too.",
     )
+    inference: str = option(
+        "worker",
+        _one_of("worker", "node"),
+        'With "worker" each worker has a copy of the policy. With "node" a policy server on each node holds the only '
+        "copy, and calls it on the rows of all workers that are waiting, with a batch size of `[rows]`. Each device "
+        "has a server, and the Multi classes count as one node. `SyncDataCollector` has nothing to share.",
+    )
+    max_inference_rows: int | None = option(
+        None,
+        _none_or(_at_least(1)),
+        "The most rows of one call of a policy server. A worker's request is never split, so a larger one is served "
+        "alone.",
+    )
+    action_chunk: int | None = option(
+        None,
+        _none_or(_at_least(1)),
+        "How many actions of each call to play, one on each step. The policy writes `[*batch, horizon, *action]`, with "
+        'a horizon of at least that. `("collector", "chunk_step")` counts the steps of a chunk from 0.',
+    )
     frames_per_batch: int | None = option(
         None,
         _none_or(_at_least(1)),
@@ -262,6 +282,10 @@ class CollectOptions(Options):
         if self.trajs_per_batch is not None and (self.split_trajs or self.reset_at_each_iter):
             name = "split_trajs" if self.split_trajs else "reset_at_each_iter"
             raise ValueError(f"{name} is for batches of frames. trajs_per_batch gives whole episodes: leave it out")
+        if self.max_inference_rows is not None and self.inference != "node":
+            raise ValueError("max_inference_rows is for a policy server: pass inference='node', or leave it out")
+        if self.action_chunk is not None and self.acts_randomly:
+            raise ValueError("action_chunk needs a policy that writes chunks: leave it out for random actions")
         name = "trajs_per_batch" if self.frames_per_batch is None else "frames_per_batch"
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if getattr(self, name) * _LEAST_BYTES_PER_FRAME > memory:
@@ -269,6 +293,15 @@ class CollectOptions(Options):
                 f"{name}={getattr(self, name)} cannot fit in this host's {memory >> 30} GiB of memory: "
                 "use smaller batches, and total_frames for the length of the run"
             )
+
+    @property
+    def acts_randomly(self) -> bool:
+        return self.policy_factory is None and (self.policy is None or type(self.policy) is RandomPolicy)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether workers in other processes get their actions from policy servers."""
+        return self.inference == "node" and not self.acts_randomly
 
     def limits(self) -> EpisodeLimits:
         return self.as_fields_of(EpisodeLimits)

@@ -56,6 +56,8 @@ class Batches(Generic[B]):
     defers_blame = False
     #: Whether a fragment may never be complete.
     may_be_endless = False
+    #: Whether a credit may be collected with a newer version, as it may where timing chooses its version anyway.
+    newer_will_do = False
     #: Takes the credits. The engine sets it, since the pool is made for the engine's events.
     pool: WorkerPool
 

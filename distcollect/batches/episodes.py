@@ -29,7 +29,7 @@ GroupKey = tuple[int, int]
 class EpisodeBatches(Batches[GroupBuffer]):
     """In a run of rounds, each batch numbers its tasks from 0, and `starts` sees it."""
 
-    defers_blame = True
+    defers_blame = newer_will_do = True
 
     def __init__(
         self, *, topology: Topology, options: CollectOptions, workers: WorkerOptions, starts: Starts | None = None

@@ -41,6 +41,7 @@ class FrameBatches(Batches[BatchBuffer]):
         self._size = options.frames_per_batch
         self.fragment_frames: int = self._size // topology.slots
         self.total_frames = _whole_batches(options.total_frames, self._size)
+        self.newer_will_do = topology.slots == 1 and not topology.nodes_share_batches
         self._join_count: collections.Counter[int] = collections.Counter()  # by worker
         self._unseeded: set[int] = set()
         self._contributors: dict[int, set[int]] = {}  # by pending batch: the workers whose fragments have arrived

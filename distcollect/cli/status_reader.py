@@ -47,6 +47,19 @@ class NodeRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServerRow:
+    """The entries of `stats()["servers"]` that are shown."""
+
+    node: int
+    device: str
+    state: str
+    restarts: int
+    mean_rows: float
+    busy_share: float
+    is_bottleneck: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Figures:
     """The entries of `stats()` that are shown. A return that is not finite is None."""
 
@@ -55,6 +68,7 @@ class Figures:
     policy_lag: int
     episode_returns: list[float | None]
     nodes: list[NodeRow]
+    servers: list[ServerRow] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

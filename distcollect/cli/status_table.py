@@ -11,7 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from distcollect.cli.status_reader import BusySeconds, NodeRow, Reading
+from distcollect.cli.status_reader import BusySeconds, NodeRow, Reading, ServerRow
 from distcollect.util.errors import printable
 
 _EVENTS_SHOWN = 5
@@ -83,6 +83,8 @@ def _overview(reading: Reading) -> Table:
         "workers": _text(_busy_with([node.busy_seconds for node in figures.nodes])),
         "nodes": _text(", ".join(f"{count} {state}" for state, count in states.most_common())),
     }
+    if figures.servers:
+        rows["servers"] = Text("\n").join(map(_text, _servers(figures.servers)))
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for name, text in rows.items():
         table.add_row(name, text)
@@ -139,7 +141,27 @@ def _bottleneck(reading: Reading) -> str:
     waits = f"waits for batches {recent.wait_share:.0%} of the time"
     if recent.wait_share < _SELDOM_WAITS:
         return f"the learner: it {waits}"
-    return f"{'the nodes' if recent.wait_share >= _MOSTLY_WAITS else 'both'}: the learner {waits}"
+    slow = [server for server in reading.figures.servers or () if server.is_bottleneck]
+    servers = f"the policy server on {_place(slow[0])}" if len(slow) == 1 else f"{len(slow)} policy servers"
+    if recent.wait_share >= _MOSTLY_WAITS:
+        return f"{servers if slow else 'the nodes'}: the learner {waits}"
+    return f"{f'the learner and {servers}' if slow else 'both'}: the learner {waits}"
+
+
+def _place(server: ServerRow) -> str:
+    return f"node {server.node}, {server.device}"
+
+
+def _servers(servers: list[ServerRow]) -> list[str]:
+    """A line for each, or for the lost and the busiest if there are many."""
+    shown = sorted(servers, key=lambda server: (server.state == "running", -server.busy_share))[:_FEW_NODES]
+    lines = [
+        f"{_place(server)}: {server.state}, busy {server.busy_share:.0%}, {_number(server.mean_rows)} rows a call"
+        + (f", {server.restarts} restart{'' if server.restarts == 1 else 's'}" if server.restarts else "")
+        for server in servers
+        if server in shown
+    ]
+    return lines if len(shown) == len(servers) else [*lines, f"and {len(servers) - len(shown)} that are less busy"]
 
 
 def _busy_with(nodes: list[BusySeconds]) -> str:

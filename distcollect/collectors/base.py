@@ -270,7 +270,7 @@ class BaseCollector:
             bytes_received: From all nodes, after compression.
             wait_seconds: The time that the learner has spent waiting for batches.
             policy_lag: The largest in the latest batch.
-            restarts: How often a node or worker has been replaced, or has handed over to its successor.
+            restarts: How often a node, worker or policy server has been replaced, or has handed over to its successor.
             episodes: How many have ended, before a resume too. Lost ones do not count, and cut ones only under
                 `reset_at_each_iter`.
             episodes_dropped: How many `pop_episodes` will never give, because it was not called in time.
@@ -280,6 +280,10 @@ class BaseCollector:
                 `restarts`, `queue_reason`, `seconds_left` until its time limit, and `state`: "pending", "starting",
                 "building", "running", "lost" or "stopped". What is not known is None. Its `busy_seconds` are those that
                 its workers, added up, spent on the delivered frames: a dict with "env", "policy" and "packing".
+            servers: A dict for each policy server, with `node`, `device`, `workers`, `pid`, `state`, `restarts`,
+                `calls`, their `mean_rows`, and its `busy_share` of the time from its first call to its latest. It
+                `is_bottleneck` if that is at least half, and its workers spend most of their time waiting for it. These
+                figures may be half a second old, and start again on a node's replacement.
         """
         return self._run.stats()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from distcollect.launch.parameters import node_parameters
 from distcollect.launch.table import LAUNCHERS
 from distcollect.learner.run import Run
 from distcollect.learner.versions import PushRule
+from distcollect.node.served_fleet import server_device
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.report.status import StatusWriter
 from distcollect.supervise.fleet import Fleet
@@ -62,7 +63,7 @@ class ClusterPlan(Plan):
         is_delayed = cluster.launcher == "submitit_delayed"
         delayed = _matching_delayed_launcher(nodes, self.link, port) if is_delayed else None
         job_parameters = node_parameters(
-            _cpus_per_node(self.entries, cluster.num_workers_per_collector),
+            self._cpus_per_node(),
             delayed.collection_conf if delayed else None,
             {"name": cluster.run_name},
             cluster.slurm_kwargs,
@@ -110,11 +111,12 @@ class ClusterPlan(Plan):
             on_failure.pop_all()
         return run
 
-
-def _cpus_per_node(entries: Sequence[Any], workers: int) -> int:
-    """One for each process: the workers, those of their ParallelEnvs, and the node itself if it supervises several."""
-    processes_per_worker = max(1 + entry.num_workers if isinstance(entry, ParallelEnv) else 1 for entry in entries)
-    return workers * processes_per_worker + (workers > 1)
+    def _cpus_per_node(self) -> int:
+        """One for each process: workers, their ParallelEnvs' processes, servers, and a node that supervises any."""
+        workers = self.cluster.num_workers_per_collector
+        per_worker = max(1 + entry.num_workers if isinstance(entry, ParallelEnv) else 1 for entry in self.entries)
+        servers = max(len(set(map(server_device, each))) for each in self.devices) if self.collect.is_served else 0
+        return workers * per_worker + servers + (workers + servers > 1)
 
 
 def _per_node(name: str, value: Any, nodes: int) -> list[Any]:

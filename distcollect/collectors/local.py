@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,9 +14,11 @@ from distcollect.envs.creator import is_env, one_each
 from distcollect.launch.local import LocalLauncher
 from distcollect.learner.versions import PushRule
 from distcollect.node.in_process import InProcessPool
+from distcollect.node.served_fleet import ServedFleet
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.supervise.fleet import Fleet
-from distcollect.transport.messages import Event, LinkSpec
+from distcollect.transport.messages import Event, Failed, LinkSpec
+from distcollect.util.errors import WorkerError
 
 
 class InProcessPlan(Plan):
@@ -53,7 +56,10 @@ class LocalPlan(Plan):
         )
 
     def make_pool(self, emit: Callable[[Event], None], *, defers_blame: bool) -> Fleet:
-        return Fleet(
+        def give_up(reason: str) -> None:
+            emit(Failed(error=WorkerError, message=reason, stage="user code"))
+
+        return (functools.partial(ServedFleet, give_up=give_up) if self.collect.is_served else Fleet)(
             launcher=LocalLauncher(None),
             emit=emit,
             of_workers=True,

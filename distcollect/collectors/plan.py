@@ -34,7 +34,7 @@ from distcollect.shipping.context import Context
 from distcollect.shipping.generators import seeding_shared_generators
 from distcollect.shipping.pickling import first_equals, serialize
 from distcollect.supervise.pool import WorkerPool
-from distcollect.transport.messages import Event, Limits, LinkSpec, NodeSpec, WorkerSpec
+from distcollect.transport.messages import Event, Limits, LinkSpec, NodeSpec, ServingSpec, WorkerSpec
 from distcollect.util import checks
 from distcollect.util.seeding import default_rank, seed_of_rank
 
@@ -95,6 +95,14 @@ class Plan:
         factories, kinds = self._factories()
         batches = self._batches(replace(self.topology, kinds=kinds))
         seed = secrets.randbits(128) if options.seed is None else options.seed
+        serving = ServingSpec(
+            max_inference_rows=options.max_inference_rows,
+            max_restarts=self.workers.max_restarts,
+            newer_will_do=batches.newer_will_do,
+        )
+        has_nodes = self.link is not None and self.link.kind != "shm"
+        # An env's exception should not cost a wait in SLURM's queue.
+        restarts_envs = self.workers.on_env_error == "restart" and self.cluster.launcher != "mp"
         common = NodeSpec(
             workers=(),
             policy=policy,
@@ -105,15 +113,16 @@ class Plan:
                 reset_at_each_iter=options.reset_at_each_iter,
                 exploration=checks.exploration(options.exploration_type),
                 exclude_keys=options.exclude_keys,
+                action_chunk=options.action_chunk,
                 is_evaluation=self.starts is not None,
             ),
             compression=self.cluster.compression,
             limits=self.workers.as_fields_of(Limits),
             link=self.link or LinkSpec("none"),
             build_seed=(seed_of_rank(seed, self._rank()),),
-            # An env's exception should not cost a wait in SLURM's queue.
-            isolate_workers=self.workers.on_env_error == "restart" and self.cluster.launcher != "mp",
-            has_log=self.link is not None and self.link.kind != "shm",
+            isolate_workers=restarts_envs or (has_nodes and options.is_served),
+            has_log=has_nodes,
+            serving=serving if options.is_served and self.link is not None else None,
         )
 
         def spec_of(node: int) -> NodeSpec:

@@ -19,6 +19,14 @@ def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], t
         module._apply(convert)
 
 
+def is_alone_in_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor or array is a view of this one's storage."""
+    storage = tensor.untyped_storage()
+    with private_api("torch", "a policy server"):
+        users: int = torch._C._storage_Use_Count(storage._cdata)
+    return users == 2  # the tensor, and the variable above
+
+
 class ModuleWithFixedDtypes(torch.nn.Module):
     """A module whose tensors follow `to` between devices, but keep their dtypes. A parent's `to` calls `_apply`."""
 

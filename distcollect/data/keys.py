@@ -20,6 +20,8 @@ PRESENT: Key = ("mask",)
 TRAJ_IDS, TASK_ID, WORKER_ID, VERSION, MASK = (
     ("collector", name) for name in ("traj_ids", "task_id", "worker_id", "policy_version", "mask")
 )
+#: How many actions of its chunk were played before a step.
+CHUNK_STEP: Key = ("collector", "chunk_step")
 
 
 def under_next(key: Key) -> Key:

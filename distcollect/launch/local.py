@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+import socket
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class LocalLauncher(Launcher):
         self._processes: dict[str, forkserver.Process] = {}
         #: How many more seconds a process gets to end by itself, before it is killed.
         self.patience = 0.0
+        #: Gives each node, by its number, its end of the door between a policy server and its workers.
+        self.door_of: Callable[[int], socket.socket] | None = None
 
     def addresses(self) -> list[str]:
         return [self.listen_on]
@@ -41,11 +44,12 @@ class LocalLauncher(Launcher):
             log = self._run_dir / f"node-{node}.log" if self._run_dir else None
             job = Job(id=f"local-{next(self._numbers)}", log=log)
             self._processes[job.id] = forkserver.Process(
-                "distcollect.node.program:run",
+                "distcollect.node.program:" + ("run" if self.door_of is None else "run_with_door"),
                 credentials,
                 node,
                 incarnation,
                 log=job.log,
+                fd=None if self.door_of is None else self.door_of(node).fileno(),
                 surroundings=self._surroundings,
             )
             jobs.append(job)

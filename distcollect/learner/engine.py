@@ -24,12 +24,12 @@ from distcollect.transport.messages import (
     Event,
     Failed,
     Joined,
-    LearnedLimits,
     Lost,
     NodeSpec,
     Notice,
     Reply,
     Retiring,
+    ServerReport,
     Weights,
 )
 from distcollect.util.errors import WorkerError
@@ -89,6 +89,7 @@ class Engine:
         self._error: Exception | None = None
         self.is_closed = False
         self._restarts: collections.Counter[int] = collections.Counter()  # by node
+        self._servers: dict[int, ServerReport] = {}  # by its first worker
         self._pool = batches.pool = make_pool(self._on_event)
 
     def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
@@ -112,7 +113,7 @@ class Engine:
                 self._error = self._error or error
                 self._changed.notify_all()
 
-    def _apply(self, event: Joined | Reply | Notice | LearnedLimits | Busy | Retiring | Lost | Failed) -> None:
+    def _apply(self, event: Event) -> None:
         match event:
             case Joined():
                 self._batches.admit(event)
@@ -126,6 +127,9 @@ class Engine:
                 self._journal.record_notice(event)
             case Busy():
                 self._busy.record(event)
+            case ServerReport():
+                self._policies.admit(event.built_policy, worker=event.workers[0])
+                self._servers[event.workers[0]] = event
             case Retiring():
                 self._batches.retire(event.workers)
             case Lost():
@@ -172,6 +176,9 @@ class Engine:
 
     def node_rows(self) -> list[dict[str, Any]]:
         return [row | {"restarts": self._restarts[node]} for node, row in enumerate(self._pool.report())]
+
+    def servers(self) -> list[ServerReport]:
+        return [report for _, report in sorted(self._servers.copy().items())]
 
     def bytes_received(self) -> int:
         return self._pool.bytes_received()

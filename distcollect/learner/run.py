@@ -200,7 +200,9 @@ class Run:
 
     def stats(self) -> dict[str, Any]:
         rows, received = self._engine.node_rows(), self._engine.bytes_received()
-        return self._statistics.report(frames=self.progress.frames, node_rows=rows, bytes_received=received)
+        return self._statistics.report(
+            frames=self.progress.frames, node_rows=rows, servers=self._engine.servers(), bytes_received=received
+        )
 
     def events(self) -> list[Entry]:
         return list(self._journal.latest)

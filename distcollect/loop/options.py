@@ -46,5 +46,11 @@ class RolloutOptions:
     #: None leaves each probabilistic module to its own default.
     exploration: InteractionType | None
     exclude_keys: tuple[Key, ...] = ()
+    action_chunk: int | None = None
     #: Whether the episodes are an `Evaluator`'s.
     is_evaluation: bool = False
+
+    @property
+    def in_eval_mode(self) -> bool:
+        """Whether the policy acts in eval mode, whichever it was pushed in."""
+        return self.is_evaluation and self.exploration is InteractionType.DETERMINISTIC

@@ -12,26 +12,29 @@ import numpy as np
 import torch
 
 from distcollect.data.arrays import Arrays, Key, Shape, blank, format_key, own_copy, same_values
-from distcollect.data.keys import FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_COUNT, under_next
+from distcollect.data.keys import ACTION_MASK, FLAGS, IS_INIT, NEXT_DONE, NEXT_REWARD, STEP_COUNT, under_next
 from distcollect.data.schema import Field, Role, Schema
 from distcollect.loop.actions import Decode, refuse_nan_actions
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.errors import clear_blame
 from distcollect.loop.random_actions import LegalActions, RandomActions, RandomPolicy
 from distcollect.loop.tape import Tape, new_column
-from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
+from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, other_form, other_keys
 from distcollect.policy.local_actor import LocalActor
 from distcollect.policy.networks import Networks
 
 
 def keys_of(env: SteppedEnv) -> EnvKeys:
+    has_masks = any(field.role is Role.MASK or ACTION_MASK[0] in key for key, field in env.schema.fields.items())
     return EnvKeys(
         batch_size=tuple(env.batch_size),
         observations=list(env.schema.stored_once),
         action=env.decode.key,
+        actions=env.decode.group_dims,
         state=set(env.schema.keys_with(Role.STATE)),
         outcomes={*FLAGS, NEXT_DONE, NEXT_REWARD, *env.schema.per_step},
         groups=env.schema.groups,
+        checks_idle_actions=has_masks and env.rows > 1 and not (env.can_step_some or env.dummy_steps),
     )
 
 
@@ -185,11 +188,13 @@ class Recorder:
     def _expect_outputs(self, keys: Iterable[Key]) -> None:
         columns, actions = {key: self.columns[key] for key in keys}, self._env.decode.group_dims
         self._outputs = {key: (each.swapaxes(0, 1), each[:, 0].shape, each.dtype) for key, each in columns.items()}
-        self.rows.carried = {key: each for key, each in columns.items() if key[0] != "next" and key not in actions}
+        self.rows.carried = {
+            key: each for key, each in columns.items() if key[0] not in ("next", "collector") and key not in actions
+        }
         self._describe_columns()
 
     def _add_column(self, tape: Tape, key: Key, value: np.ndarray) -> None:
-        if key[0] == "collector":
+        if key[0] == "collector" and key not in self._actor.collectors_keys:
             raise ValueError(f"the policy wrote {format_key(key)}, but 'collector' is for the collector's own entries")
         self.columns[key] = new_column(tape.rows, tape.steps, value.shape[1:], value.dtype)
         if key[0] == "next":
@@ -210,18 +215,11 @@ class Recorder:
 
     def _store(self, t: int, written: Arrays) -> None:
         if written.keys() != self._outputs.keys():
-            changed = ", ".join(map(format_key, sorted(written.keys() ^ self._outputs.keys())))
-            raise ValueError(
-                f"the policy must write the same keys on every step, but wrote {changed} on some only: "
-                "write each key from the first step on, and to keep a value, write back the one that you are given"
-            )
+            raise other_keys(written.keys() ^ self._outputs.keys())
         for key, (by_step, shape, dtype) in self._outputs.items():
             value = written[key]
             if value.shape != shape or (value.dtype is not dtype and value.dtype != dtype):
-                raise ValueError(
-                    f"the policy wrote {format_key(key)} with shape {list(shape[1:])} and dtype {dtype}, "
-                    f"and later with shape {list(value.shape[1:])} and dtype {value.dtype}"
-                )
+                raise other_form(key, shape=shape, dtype=dtype, later=value)
             by_step[t] = own_copy(value) if dtype.hasobject else value
         for key in self._state:
             self._state[key] = own_copy(written[under_next(key)])

@@ -53,7 +53,15 @@ def _act_on_what_is_given(module: Policy, action_key: Key, td: TensorDictBase) -
     """Without an `observation_spec`, only the env's data tells which entry a plain module takes."""
     size, device = tuple(td.batch_size), td.device or torch.device("cpu")
     inputs = {key: rows for key, rows in flatten(td, size).items() if key not in FLAGS}
-    keys = EnvKeys(batch_size=size, observations=list(inputs), action=action_key, state=(), outcomes=(), groups={})
+    keys = EnvKeys(
+        batch_size=size,
+        observations=list(inputs),
+        action=action_key,
+        actions={action_key: 0},
+        state=(),
+        outcomes=(),
+        groups={},
+    )
     return td.update(from_rows(LocalActor(module, keys=keys, device=device, pushed=None).act(inputs, Rows()), size))
 
 

@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from distcollect.transport.messages import Bundle, Collect, Event, Fragment, Joined, LearnedLimits, Leaving, Lost
+from distcollect.transport.messages import (
+    Bundle,
+    Collect,
+    Event,
+    Fragment,
+    Joined,
+    LearnedLimits,
+    Leaving,
+    Lost,
+    ServerReport,
+)
 
 #: A larger fragment travels alone. Its bytes cost the learner more than its message, and bundling would copy them.
 SMALL_FRAGMENT = 128 << 10
@@ -43,7 +53,7 @@ class Bundler:
                     self._missing[credit.batch] = self._missing.get(credit.batch, 0) + 1
 
     def emit(self, event: Event | Leaving) -> None:
-        if isinstance(event, LearnedLimits):  # it may come at any moment, and its order means nothing
+        if isinstance(event, LearnedLimits | ServerReport):  # it may come at any moment, and its order means nothing
             self._send(event)
             return
         with self._lock:

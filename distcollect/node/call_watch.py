@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from distcollect.envs.processes import locate
+from distcollect.node.server import Inference
 from distcollect.process.stacks import is_ours, main_stack
 from distcollect.supervise.call_limits import CallLimits
 from distcollect.transport.messages import Busy, Call, Collect, Command, LearnedLimits, Leaving, Limits
@@ -29,6 +30,7 @@ _KINDS = {
 }
 _ENV_METHOD = "call"
 _LOOP = "_fill_tape"
+_WAIT_FOR_SERVER = "ask_server"
 #: The learner is told of a command or a call that lasts this long, in time for its first warning about a wait.
 LONG_SECONDS = 10.0
 
@@ -44,29 +46,33 @@ class _Timed:
 
 
 class CallWatch:
-    """The main thread says when it begins and ends a command. Another thread calls `look`, every `interval` seconds."""
+    """The main thread says when it begins and ends a command. Another thread calls `look`, every `interval` seconds.
 
-    def __init__(self, *, worker: int, limits: Limits) -> None:
+    A worker that `is_served` leaves the calls of the policy to its server, whose commands are such calls.
+    """
+
+    def __init__(self, *, worker: int, limits: Limits, is_served: bool = False) -> None:
+        self._untimed = {_POLICY} if is_served else set()
         self._worker, self._fragment_timeout = worker, limits.fragment_timeout
         timeouts = [limits.heartbeat_timeout, limits.fragment_timeout, limits.step_timeout]
         self.interval = min(1, *(each / 5 for each in timeouts if each and not isinstance(each, str)))
         self._limits = CallLimits(limits.step_timeout)
         self._heard: collections.deque[Mapping[str, float]] = collections.deque()
         #: The command that is being carried out, and when it began.
-        self._running: tuple[Command, float] | None = None
+        self._running: tuple[Command | Inference, float] | None = None
         self._finished_kinds: set[str] = set()
         self._timed: _Timed | None = None
         self._told = Busy(worker=worker)
         self._last_look = time.monotonic(), time.process_time()
 
-    def begin(self, command: Command) -> None:
+    def begin(self, command: Command | Inference) -> None:
         self._running = command, time.monotonic()
 
     def pause(self) -> None:
         """The command's result is ready. Waiting for the learner to take it is not being stuck."""
         self._running = None
 
-    def finish(self, command: Command) -> None:
+    def finish(self, command: Command | Inference) -> None:
         self._running = None
         self._finished_kinds.update(kinds_in(command))
 
@@ -91,7 +97,11 @@ class CallWatch:
         else:
             finished |= {timed.call.kind: timed.seconds} if timed else {}
             timed = self._timed = _Timed(call=call) if call else None
-        if [kind for kind, seconds in finished.items() if self._limits.record(kind, seconds)]:
+        if [
+            kind
+            for kind, seconds in finished.items()
+            if kind not in self._untimed and self._limits.record(kind, seconds)
+        ]:
             yield LearnedLimits(seconds=self._limits.learned)
 
         busy_seconds = time.monotonic() - running[1] if running else 0
@@ -130,11 +140,15 @@ class RunningCall:
     finished: tuple[str, ...] = ()
 
 
-def find_call(stack: list[FrameType], command: Command) -> RunningCall | None:
+def find_call(stack: list[FrameType], command: Command | Inference) -> RunningCall | None:
     """The call that this stack is in, while its worker carries out `command`."""
     ours = [(frame.f_code.co_name, frame) for frame in stack if is_ours(frame)]
     kinds = kinds_in(command)
+    if any(name == _WAIT_FOR_SERVER for name, _ in ours):
+        return None
     for name, frame in ours:
+        if isinstance(command, Inference) and _KINDS.get(name) == _POLICY:
+            return RunningCall(kind=_POLICY, frame=frame)
         if isinstance(command, Call) and name == _ENV_METHOD:
             return RunningCall(kind=kinds[0], frame=frame)
         if isinstance(command, Collect) and (kind := _KINDS.get(name)):
@@ -146,8 +160,10 @@ def find_call(stack: list[FrameType], command: Command) -> RunningCall | None:
     return None
 
 
-def kinds_in(command: Command) -> tuple[str, ...]:
+def kinds_in(command: Command | Inference) -> tuple[str, ...]:
     """The kinds of call that a worker has made once it has carried out `command`, in the order of the first of each."""
+    if isinstance(command, Inference):
+        return (_POLICY,)
     if isinstance(command, Collect):
         return _SEEDING, _RESET, _RANDOM_ACTIONS if command.random else _POLICY, _STEP
     return (f"the env's {command.name.partition('(')[0]}()",) if isinstance(command, Call) else ()

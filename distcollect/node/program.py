@@ -1,9 +1,10 @@
-"""A node's main program. Each worker of a node that has several runs it too."""
+"""A node's main program. Each worker of a node that has several runs it too, and so does a policy server."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import os
 import pickle
@@ -23,6 +24,8 @@ from distcollect.launch.local import LocalLauncher
 from distcollect.loop.errors import EnvProcessLost, EnvRaised
 from distcollect.node.bundler import Bundler
 from distcollect.node.call_watch import CallWatch
+from distcollect.node.served_fleet import ServedFleet
+from distcollect.node.server import Inference, PolicyServer
 from distcollect.process import descendants, forkserver, shutdown
 from distcollect.process.devices import use_device
 from distcollect.process.hardware import (
@@ -38,6 +41,7 @@ from distcollect.supervise.fleet import Fleet
 from distcollect.supervise.report import unreachable_marker
 from distcollect.supervise.supervisor import TIME_LIMIT_WARNING
 from distcollect.supervise.vocabulary import LaunchId
+from distcollect.transport import pipe
 from distcollect.transport.channel import Channel
 from distcollect.transport.control import Control
 from distcollect.transport.links.base import LinkSettings
@@ -87,8 +91,17 @@ def main(run_dir: str, node: str, incarnation: str) -> None:
     run(credentials, *id, on_unreachable=lambda: private_folder.write(Path(run_dir, unreachable_marker(id)), b""))
 
 
+def run_with_door(door: int, credentials: Credentials, node: int, incarnation: int) -> NoReturn:
+    """The entry point of a policy server, and of its workers."""
+    run(credentials, node, incarnation, door=pipe.private(socket.socket(fileno=door)))
+
+
 def run(
-    credentials: Credentials, node: int, incarnation: int, on_unreachable: Callable[[], None] = lambda: None
+    credentials: Credentials,
+    node: int,
+    incarnation: int,
+    on_unreachable: Callable[[], None] = lambda: None,
+    door: socket.socket | None = None,
 ) -> NoReturn:
     """Join the supervisor, and serve it until it hangs up."""
     # A warning of the time limit stays pending until there is somebody to tell.
@@ -110,7 +123,7 @@ def run(
     except ConnectionError:
         print(f"node {node} cannot join: it was turned away", file=sys.stderr)
         _exit(1)
-    _Node(control, spec, CallingStreams(credentials, node=node, incarnation=incarnation)).serve()
+    _Node(control, spec, CallingStreams(credentials, node=node, incarnation=incarnation), door).serve()
 
 
 def _exit(code: int) -> NoReturn:
@@ -135,13 +148,15 @@ class _Stop(BaseException):
 class _Node:
     """The main thread carries out commands. Others read them, send heartbeats, and watch the supervisor's host."""
 
-    def __init__(self, control: Control, spec: NodeSpec, streams: Streams) -> None:
-        self._control, self._spec, self._streams = control, spec, streams
+    def __init__(self, control: Control, spec: NodeSpec, streams: Streams, door: socket.socket | None) -> None:
+        self._control, self._spec, self._streams, self._door = control, spec, streams, door
         self._is_its_own_worker = spec.is_its_own_worker
         self._inbox: queue.SimpleQueue[Command | LearnedLimits] = queue.SimpleQueue()
-        self._target: Worker | Fleet | None = None
+        self._target: Worker | Fleet | PolicyServer | None = None
         self._launcher: LocalLauncher | None = None
-        self._watch = CallWatch(worker=spec.workers[0].id, limits=spec.limits)
+        self._watch = CallWatch(
+            worker=spec.workers[0].id, limits=spec.limits, is_served=door is not None and not spec.is_server
+        )
         self._was_warned = self._is_stopping = self._is_closing = self._was_asked_to_close = False
         self._supervisor_is_gone = threading.Event()
         self._pid = os.getpid()
@@ -168,21 +183,25 @@ class _Node:
                 self._close()
             _exit(0)
 
-    def _carry_out(self, command: Command | LearnedLimits) -> None:
+    def _carry_out(self, command: Command | LearnedLimits | Inference) -> None:
         assert self._target is not None
         if isinstance(command, LearnedLimits):
             assert isinstance(self._target, Fleet)
             self._target.share_limits(command)
         elif isinstance(self._target, Fleet):
-            self._target.send(command)
+            self._target.send(command)  # type: ignore[arg-type]
         else:
             self._watch.begin(command)
-            self._target.send(command)
+            self._target.send(command)  # type: ignore[arg-type]
             self._watch.finish(command)
 
-    def _next_command(self) -> Command | LearnedLimits:
+    def _next_command(self) -> Command | LearnedLimits | Inference:
         """Waits in short turns, since Python overlooks a signal that comes just before a wait until that wait ends."""
         while not self._was_asked_to_close:
+            if isinstance(self._target, PolicyServer):
+                if inference := self._target.take(timeout=_SIGNAL_CHECK_SECONDS):
+                    return inference
+                continue
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
         self._is_stopping = True  # no signal did this, as when an env has its own handler
@@ -237,7 +256,7 @@ class _Node:
                     self._control.send(Failed(error=LaunchError, message=str(error), stage="data plane"))
             _exit(1)
 
-    def _start_workers(self) -> Worker | Fleet:
+    def _start_workers(self) -> Worker | Fleet | PolicyServer:
         spec = self._spec
         share_cpus(spec.neighbours)
         share_memory(spec.neighbours)
@@ -248,9 +267,13 @@ class _Node:
                 require_device("device", spec.workers[0].device)
             )  # before the script's imports, which may render
             pickle.loads(spec.context).apply()
-            return Worker(spec, self._emit, self._channel.link.allocate)
+            if spec.is_server:
+                assert self._door is not None
+                return PolicyServer(spec, self._door, self._emit)
+            return Worker(spec, self._emit, self._channel.link.allocate, door=self._door)
         self._launcher = LocalLauncher(None)
-        fleet = Fleet(
+        served = functools.partial(ServedFleet, give_up=lambda reason: self._bundler.emit(Leaving(reason=reason)))
+        fleet = (Fleet if spec.serving is None else served)(
             launcher=self._launcher,
             emit=self._bundler.emit,
             of_workers=True,

@@ -13,7 +13,7 @@ from torch import nn
 
 from distcollect.compat.modules import convert_tensors
 from distcollect.data import plain
-from distcollect.data.weights import Snapshot
+from distcollect.data.weights import Snapshot, StoredTensor
 from distcollect.policy import networks as nets
 from distcollect.policy import values
 from distcollect.policy.actor import Policy
@@ -131,18 +131,30 @@ class ActingPolicy:
 
     def load(self, version: Snapshot) -> None:
         """Write every tensor, since the policy may have changed it, and the values that the script has changed."""
-        while self._evaluated:
-            self._evaluated.pop().train()
+        self.leave_eval_mode()
         tensors = self.tensors()
         for name, stored in values.tensors_in(version).items():
             overwrite(tensors[name], stored.read(), self._device)
-        changes = sorted(values.values_in(version).items(), key=lambda item: values.change_number(item[1]))
-        for name, stored in changes:
+        for name, stored in values.changes_in(version):
             if self._changes.get(name) != (number := values.change_number(stored)):
                 self._changes[name] = number
-                path, encoded = values.read(stored)
-                self._assign(path, functools.partial(self._decode, encoded, name=path[-1]))
-                vars(self).pop("_parts", None)
+                self.change(stored)
+        self.set_modes(version)
+
+    def change(self, stored: StoredTensor) -> Callable[[], None]:
+        """Assign one of a version's plain values. Returns what puts the earlier value back."""
+        (path, encoded), earlier = values.read(stored), MISSING
+
+        def decode(like: Any) -> Any:
+            nonlocal earlier
+            earlier = like
+            return self._on_device(values.decode(encoded, like=like, gpu=self._device), name=path[-1])
+
+        self._assign(path, decode)
+        vars(self).pop("_parts", None)
+        return lambda: self._assign(path, lambda _: earlier)
+
+    def set_modes(self, version: Snapshot) -> None:
         in_eval_mode = self._passed_in_eval_mode.union(values.modules_in_eval_mode(version))
         for name, module in nets.modules_of(self.networks).items():
             if id(module) in self._shared:
@@ -150,14 +162,16 @@ class ActingPolicy:
             module.training = name not in in_eval_mode  # not by `train`, which may change the weights
         vars(self).pop("_as_pushed", None)
 
-    def _decode(self, encoded: Any, like: Any, *, name: Step) -> Any:
-        return self._on_device(values.decode(encoded, like=like, gpu=self._device), name=name)
-
     def evaluate(self) -> None:
         """Put the version that was just loaded in eval mode, as the script's `eval()` would."""
         for module in nets.only_modules(self.networks).values():
             self._evaluated += [module] if module.training else []
             module.eval()
+
+    def leave_eval_mode(self) -> None:
+        """Undo `evaluate`, before another version is loaded."""
+        while self._evaluated:
+            self._evaluated.pop().train()
 
     def _assign(self, path: Path, make: Callable[[Any], Any]) -> None:
         """Replace the value at `path` by `make(value)`, if this copy has the object that would hold it."""

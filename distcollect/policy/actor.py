@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distcollect.data.arrays import Arrays, Key, Shape, as_key
+from distcollect.data.arrays import Arrays, Key, Shape, as_key, format_key
 
 Policy = Callable[..., Any]
 
@@ -27,21 +27,28 @@ class EnvKeys:
     observations: Sequence[Key]
     #: Where a policy's one output goes. It is empty if the env takes several actions.
     action: Key
+    #: The key of each action, with the number of batch dimensions that its group adds to the env's.
+    actions: Mapping[Key, int]
     #: The inputs that a policy may set.
     state: Collection[Key]
     #: The rewards and flags, which are the env's to give whatever a policy writes there.
     outcomes: Collection[Key]
     #: As in `Schema`.
     groups: Mapping[Key, Shape]
+    #: Whether an idle row needs a legal action all the same, since the env has masks and cannot leave the row out.
+    checks_idle_actions: bool = False
 
 
 class Rows:
     """Where each env of a worker stands on the present step. The caller of an actor keeps it up to date."""
 
+    #: The rows whose steps are not recorded.
+    idle: Sequence[int] = ()
+    step = 0
+    #: That of the weights.
+    version = 0
+
     def __init__(self) -> None:
-        #: The rows whose action the env will ignore.
-        self.idle: Sequence[int] = ()
-        self.step = 0
         #: The step on which each row's episode began.
         self.episode_start: np.ndarray = np.empty(0, np.int64)
         #: The outputs that are inputs on the next step, if the policy looks for them: [rows, steps, ...].
@@ -54,12 +61,22 @@ class Rows:
         starts: np.ndarray = self.episode_start == self.step
         return starts
 
+    def afresh(self) -> np.ndarray:
+        """Whether the policy has written nothing for each row that it could go on from."""
+        return np.ones(len(self.episode_start), bool) if self.previous_step is None else self.starts()
+
+    def last_output(self, key: Key) -> np.ndarray:
+        """What it wrote last under a key of `carried`."""
+        return self.carried[key][:, self.previous_step or 0]
+
 
 class Actor:
     """Turns the inputs of a step into the policy's outputs. Both are arrays with a row for each env."""
 
     #: Whether the policy uses `is_init`. Its first call may show that it does.
     reads_is_init = False
+    #: The outputs that it adds under "collector", where a policy may not write.
+    collectors_keys: Collection[Key] = ()
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         """The actor may edit the inputs. The outputs are valid until its next call."""
@@ -68,3 +85,26 @@ class Actor:
     def trial(self) -> contextlib.AbstractContextManager[None]:
         """A context for calls whose actions are not played. They leave no trace in the policy."""
         return contextlib.nullcontext()
+
+
+class SizedActor(Actor):
+    """An actor that calls the policy with one batch size, which is at first the env's."""
+
+    _size: Shape
+
+    def resize(self, rows: int) -> None:
+        self._size = (rows,)
+
+
+def other_keys(changed: Collection[Key]) -> ValueError:
+    return ValueError(
+        f"the policy must write the same keys on every step, but wrote {', '.join(map(format_key, sorted(changed)))} "
+        "on some only: write each key from the first step on, and to keep a value, write back the one you are given"
+    )
+
+
+def other_form(key: Key, *, shape: Shape, dtype: np.dtype, later: np.ndarray) -> ValueError:
+    return ValueError(
+        f"the policy wrote {format_key(key)} with shape {list(shape[1:])} and dtype {dtype}, "
+        f"and later with shape {list(later.shape[1:])} and dtype {later.dtype}"
+    )

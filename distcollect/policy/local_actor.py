@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch import nn
 from distcollect.compat.modules import has_compiled_parts
 from distcollect.data.arrays import Arrays
 from distcollect.data.keys import IS_INIT
-from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, asks_for
+from distcollect.policy.actor import EnvKeys, Policy, Rows, SizedActor, asks_for
 from distcollect.policy.networks import ModuleFinder, Networks, tensors_of
 from distcollect.policy.parts import Parts
 from distcollect.policy.plain_actor import PlainActor, is_plain
@@ -25,7 +26,7 @@ from distcollect.policy.tensordict_actor import TensorDictActor
 _WATCHED_CALLS = 64
 
 
-class LocalActor(Actor):
+class LocalActor(SizedActor):
     """After its first calls, `act` is that of the implementation that it has chosen.
 
     Args:
@@ -40,11 +41,18 @@ class LocalActor(Actor):
         self._everything = [policy, *(pushed or {}).values()]
         self.reads_is_init = asks_for(policy, IS_INIT)
         kind = PlainActor if is_plain(policy) else TensorDictActor
-        self._chosen: Actor = kind(policy, keys=keys, device=device, save_state=self._save_for_a_retry)
+        self._chosen: SizedActor = kind(policy, keys=keys, device=device, save_state=self._save_for_a_retry)
         # A hook on every module would make the compiler start again.
-        can_watch = pushed is not None and not any(has_compiled_parts(part.thing) for part in Parts(policy).all)
+        can_watch = pushed is not None and not self.is_compiled
         self._calls, self._watched_calls = 0, _WATCHED_CALLS if can_watch else 0
         self._known = {id(tensor) for tensor in tensors_of(pushed or {}).values()}
+
+    @functools.cached_property
+    def is_compiled(self) -> bool:
+        return any(has_compiled_parts(part.thing) for part in Parts(self._policy).all)
+
+    def resize(self, rows: int) -> None:
+        self._chosen.resize(rows)
 
     def trial(self) -> SavedState:
         return SavedState(Parts(self._everything))

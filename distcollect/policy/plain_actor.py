@@ -15,7 +15,7 @@ from torch.distributions import Distribution, Independent, TransformedDistributi
 
 from distcollect.compat.modules import bound_forward, uncompiled
 from distcollect.data.arrays import Arrays, Key, Shape, flatten, nest, to_rows, to_tensor
-from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
+from distcollect.policy.actor import EnvKeys, Policy, Rows, SizedActor
 from distcollect.policy.saved_state import SavedState
 
 _ACTION_LOG_PROB: Key = ("action_log_prob",)
@@ -36,7 +36,7 @@ def is_plain(policy: Any) -> bool:
     return first is None or not (first.name in ("td", "tensordict") or "TensorDict" in str(first.annotation))
 
 
-class PlainActor(Actor):
+class PlainActor(SizedActor):
     """Calls a plain module on the observation, and names its outputs."""
 
     def __init__(
@@ -114,7 +114,7 @@ def _refuse_unscaled_actions(module: Any) -> None:
         )
 
 
-class DirectActor(Actor):
+class DirectActor(SizedActor):
     """Does what a bare `TensorDictModule` with one output would do."""
 
     def __init__(self, policy: Any, *, in_keys: Sequence[Key], out_key: Key, batch_size: Shape) -> None:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -21,6 +20,7 @@ from distcollect.compat.tensordicts import call_with_lazy_entries, only_calls_it
 from distcollect.data.arrays import (
     Arrays,
     Key,
+    Shape,
     as_key,
     blank,
     format_key,
@@ -32,7 +32,7 @@ from distcollect.data.arrays import (
     to_tensor,
 )
 from distcollect.data.keys import FLAGS, IS_INIT
-from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, asks_for
+from distcollect.policy.actor import EnvKeys, Policy, Rows, SizedActor, asks_for
 from distcollect.policy.parts import Parts
 from distcollect.policy.plain_actor import DirectActor
 from distcollect.policy.saved_state import SavedState
@@ -40,7 +40,7 @@ from distcollect.policy.saved_state import SavedState
 (_IS_INIT,) = IS_INIT
 
 
-class TensorDictActor(Actor):
+class TensorDictActor(SizedActor):
     """Returns the entries that the policy added, and those of the env's state.
 
     An input that is made on demand goes by the first part of its key, its name, so that a nested group comes whole.
@@ -51,7 +51,7 @@ class TensorDictActor(Actor):
     ) -> None:
         self._policy, self._keys, self._size, self._device = policy, keys, keys.batch_size, device
         self._save_state = save_state
-        self._flags = {flag: torch.zeros((*self._size, 1), dtype=torch.bool) for flag in FLAGS}
+        self._flags = _false_flags(self._size)
         self._rows = Rows()
         #: What `rows.carried` was when the names below were last brought up to date.
         self._carried: Arrays = {}
@@ -63,9 +63,13 @@ class TensorDictActor(Actor):
         self._is_compiled = has_compiled_parts(policy)
         self._calls = 0
 
+    def resize(self, rows: int) -> None:
+        super().resize(rows)
+        self._flags = _false_flags(self._size)
+
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         self._rows = rows
-        if self._calls and rows.carried is not self._carried:
+        if (self._calls or rows.carried) and rows.carried is not self._carried:
             self._carry(rows.carried, other_inputs=inputs)
         if self._is_compiled and self._waiting:
             self._given |= self._waiting
@@ -96,7 +100,7 @@ class TensorDictActor(Actor):
                 warnings.warn(f"the policy overwrote {format_key(key)}, but batches keep the env's value", stacklevel=1)
         return outputs
 
-    def shortcut(self, inputs: Arrays, outputs: Arrays) -> Actor | None:
+    def shortcut(self, inputs: Arrays, outputs: Arrays) -> SizedActor | None:
         """A quicker actor, if the first call shows that the policy only passes tensors through a network."""
         policy: Any = self._policy
         if self._device.type != "cpu" or len(self._size) > 1 or not only_calls_its_module(policy):
@@ -168,13 +172,12 @@ class TensorDictActor(Actor):
 
     def _entries(self, names: list[str]) -> dict[Key, Any]:
         """What the policy wrote under these names on its last step, where the episode goes on, and `is_init`."""
-        starts, previous, entries = self._rows.starts(), self._rows.previous_step, {}
-        cleared = np.arange(len(starts)) if previous is None else starts.nonzero()[0]
+        cleared, entries = self._rows.afresh().nonzero()[0], {}
         for name in names:
             if name not in self._carried_keys:
-                entries[IS_INIT] = starts[:, None]
+                entries[IS_INIT] = self._rows.starts()[:, None]
             for key in self._carried_keys.get(name, ()):
-                values = entries[key] = own_copy(self._carried[key][:, previous or 0])
+                values = entries[key] = own_copy(self._rows.last_output(key))
                 if len(cleared):
                     values[cleared] = blank((), values.dtype)
                     if key in self._noise:
@@ -198,6 +201,10 @@ class TensorDictActor(Actor):
             elif is_a(module, "TensorDictModule") and is_a(module.module, "gSDEModule"):
                 draws[_in_key(module, 2)] = torch.randn_like
         return draws
+
+
+def _false_flags(batch_size: Shape) -> dict[Key, torch.Tensor]:
+    return {flag: torch.zeros((*batch_size, 1), dtype=torch.bool) for flag in FLAGS}
 
 
 def _in_key(module: Any, place: int) -> Key:

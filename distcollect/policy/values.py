@@ -82,6 +82,11 @@ def values_in(snapshot: Snapshot) -> Snapshot:
     return {name: stored for name, stored in snapshot.items() if stored.form.kind == _FORM.kind and name != _MODES}
 
 
+def changes_in(snapshot: Snapshot) -> list[tuple[str, StoredTensor]]:
+    """Its values with their names, in the order in which the script changed them."""
+    return sorted(values_in(snapshot).items(), key=lambda item: change_number(item[1]))
+
+
 def with_modes(snapshot: Snapshot, in_eval_mode: Collection[str]) -> Snapshot:
     """`snapshot`, in which the modules with these names act in eval mode."""
     names = tuple(sorted(in_eval_mode))

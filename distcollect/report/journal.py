@@ -57,26 +57,25 @@ class BusyWorkers:
 
     def __init__(self, *, episodes_may_be_endless: bool) -> None:
         self._episodes_may_be_endless = episodes_may_be_endless
-        #: By worker: what it said, and when its long call began.
-        self._latest: dict[int, tuple[Busy, float]] = {}
+        #: By worker, and whether it is that worker's server: what it said, and when its long call began.
+        self._latest: dict[tuple[int, bool], tuple[Busy, float]] = {}
 
     def record(self, busy: Busy) -> None:
-        self._latest[busy.worker] = busy, time.monotonic() - busy.seconds
+        self._latest[busy.worker, busy.is_server] = busy, time.monotonic() - busy.seconds
 
     def lose(self, workers: Collection[int]) -> None:
         for worker in workers:
-            self._latest.pop(worker, None)
+            self._latest.pop((worker, False), None)
 
     def describe(self, tasks_of: Callable[[Collection[int]], str]) -> str:
         """Sentences to append, on the longest calls and on an episode that goes on. `tasks_of` describes workers'."""
         sentences, latest = [], sorted(self._latest.values(), key=lambda each: each[1])
         for busy, began in [each for each in latest if each[0].long_call][:_MOST_SHOWN]:
-            running = f", running {tasks}" if (tasks := tasks_of([busy.worker])) else ""
-            sentences.append(
-                f"Worker {busy.worker} has spent {time.monotonic() - began:.0f} s in {busy.long_call}{running}"
-            )
+            who = f"{'The policy server of worker' if busy.is_server else 'Worker'} {busy.worker}"
+            running = f", running {tasks}" if not busy.is_server and (tasks := tasks_of([busy.worker])) else ""
+            sentences.append(f"{who} has spent {time.monotonic() - began:.0f} s in {busy.long_call}{running}")
         for busy, _ in latest if self._episodes_may_be_endless else ():
-            if busy.goes_on and (tasks := tasks_of([busy.worker])):
+            if busy.goes_on and not busy.is_server and (tasks := tasks_of([busy.worker])):
                 sentences.append(f"Worker {busy.worker} is still stepping {tasks}")
                 sentences.append("If an episode may never end, set max_frames_per_traj")
                 break

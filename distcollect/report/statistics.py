@@ -10,6 +10,7 @@ from typing import Any
 
 from distcollect.data.fragment import BUSY_WITH, WARM_UP, Fragment
 from distcollect.report.episode_log import EpisodeLog
+from distcollect.transport.messages import ServerReport
 
 _NOT_BUSY = (0.0, 0.0, 0.0)
 
@@ -57,7 +58,9 @@ class Statistics:
     def _rate(self, frames: int) -> float:
         return frames / self._elapsed if self._elapsed else 0.0
 
-    def report(self, *, frames: int, node_rows: list[dict[str, Any]], bytes_received: int) -> dict[str, Any]:
+    def report(
+        self, *, frames: int, node_rows: list[dict[str, Any]], servers: list[ServerReport], bytes_received: int
+    ) -> dict[str, Any]:
         """Any thread may call this."""
         nodes = [
             {
@@ -75,10 +78,32 @@ class Statistics:
             "bytes_received": bytes_received,
             "wait_seconds": self._wait_seconds(),
             "policy_lag": self._lag,
-            "restarts": sum(node["restarts"] for node in nodes),
+            "restarts": sum(node["restarts"] for node in nodes) + sum(server.restarts for server in servers),
             "episodes": self._log.episodes,
             "episodes_dropped": self._log.dropped,
             "episode_returns": list(self._log.returns),
             "episode_lengths": list(self._log.lengths),
             "nodes": nodes,
+            "servers": [self._server_row(server, nodes) for server in servers],
+        }
+
+    def _server_row(self, server: ServerReport, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+        """A server has no timer, so with many workers it is seldom idle, even if they hardly wait for it."""
+        load, numbers = server.load, {self._node_of(worker) for worker in server.workers}
+        states = {nodes[number]["state"] for number in numbers if number < len(nodes)}
+        spent = (self._busy_seconds.get(number, _NOT_BUSY) for number in numbers)
+        env, policy, packing = map(sum, zip(*spent, strict=True))
+        busy_share = load.busy_seconds / load.seconds if load.seconds else 0.0
+        is_gone = not states & {"running", "building"}
+        return {
+            "node": min(numbers),
+            "device": server.device,
+            "workers": list(server.workers),
+            "pid": None if is_gone else server.pid,
+            "state": ("stopped" if "stopped" in states else "lost") if is_gone else server.state,
+            "restarts": server.restarts,
+            "calls": load.calls,
+            "mean_rows": load.rows / load.calls if load.calls else 0.0,
+            "busy_share": busy_share,
+            "is_bottleneck": busy_share >= 0.5 and policy > env + packing,
         }

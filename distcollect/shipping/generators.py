@@ -41,6 +41,12 @@ class OwnGenerators:
         seeds = spawn_seeds(seed, len(self._generators), key=_STREAM)
         self._set_aside = [_state(_seeded_like(each, own)) for each, own in zip(self._generators, seeds, strict=True)]
 
+    def seed_for_good(self, seed: int) -> None:
+        """Seed the generators themselves, which must be this process's own."""
+        if self._generators:
+            self.reseed(seed)
+            self._swap()
+
     def _swap(self, *_: object) -> None:
         states, self._set_aside = self._set_aside, [_state(each) for each in self._generators]
         for generator, state in zip(self._generators, states, strict=True):
@@ -155,6 +161,5 @@ class _Seeding:
 
     def __call__(self) -> Any:
         carried = list(GeneratorWalk(self.factory).generators.values())
-        seeded = OwnGenerators([carried[place] for place in self.places], seed=random.getrandbits(64))
-        seeded.__enter__()  # for good: these are this process's own copies
+        OwnGenerators([carried[place] for place in self.places], seed=0).seed_for_good(random.getrandbits(64))
         return self.factory()

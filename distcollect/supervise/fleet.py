@@ -43,6 +43,7 @@ from distcollect.transport.messages import (
     LearnedLimits,
     NodeSpec,
     Reply,
+    ServerLoad,
     SharedWeights,
     Weights,
 )
@@ -163,7 +164,8 @@ class Fleet(WorkerPool):
                 self._specs += [replace(spec, neighbours=neighbours) for spec in specs]
                 ids = [
                     self._supervisor.add(
-                        name=f"worker {spec.workers[0].id}" if self._of_workers else f"node {number}",
+                        name=self._name(number, spec),
+                        builds="the policy" if spec.is_server else "its env",
                         workers=tuple(worker.id for worker in spec.workers),
                         now=time.monotonic(),
                     )
@@ -175,6 +177,11 @@ class Fleet(WorkerPool):
             self._handle(v.Submitted(id=id, job=job))
         for id in ids[len(jobs) :]:
             self._handle(v.SubmitFailed(id=id, reason=refusal))
+
+    def _name(self, number: int, spec: NodeSpec) -> str:
+        if spec.is_server:
+            return f"the policy server on {spec.workers[0].device}"
+        return f"worker {spec.workers[0].id}" if self._of_workers else f"node {number}"
 
     def send(self, command: Command) -> None:
         """Never waits. A command for a lost worker is dropped, as its `Lost` event is on the way."""
@@ -346,7 +353,7 @@ class Fleet(WorkerPool):
                 peer.send_limits(LearnedLimits(seconds=self._call_limits.learned))
 
     def _on_message(self, id: v.LaunchId, message: Any) -> None:
-        if isinstance(message, Fragment | Bundle | Reply | Busy):  # nothing for the supervisor, and they must be quick
+        if isinstance(message, Fragment | Bundle | Reply | Busy | ServerLoad):  # nothing for the supervisor
             self._emit(message)
             return
         if isinstance(message, LearnedLimits):

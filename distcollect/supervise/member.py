@@ -92,6 +92,8 @@ class Member:
     #: What messages call it, such as "node 3".
     name: str
     workers: tuple[int, ...]
+    #: What it makes before it joins.
+    builds: str = "its env"
     #: The incarnation that gets its commands, or that will once it has connected.
     current: Incarnation
     #: The incarnation that is to take over before the current one's time limit.

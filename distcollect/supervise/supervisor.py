@@ -19,7 +19,17 @@ from distcollect.supervise import vocabulary as v
 from distcollect.supervise.handover import HandoverClock
 from distcollect.supervise.hosts import Hosts
 from distcollect.supervise.member import Failure, Incarnation, Loss, Member
-from distcollect.transport.messages import Failed, Hello, HostLoss, Joined, Leaving, Lost, Notice, Retiring
+from distcollect.transport.messages import (
+    Failed,
+    Hello,
+    HostLoss,
+    Joined,
+    Leaving,
+    Lost,
+    Notice,
+    Retiring,
+    ServerReport,
+)
 from distcollect.util.errors import LaunchError, Stage, WorkerError
 
 TIME_LIMIT_WARNING = "SLURM warned of its time limit"
@@ -64,10 +74,10 @@ class Supervisor:
         self._now = self._last_tick = 0.0
         self._actions: list[v.Action] = []
 
-    def add(self, *, name: str, workers: tuple[int, ...], now: float) -> v.LaunchId:
+    def add(self, *, name: str, workers: tuple[int, ...], now: float, builds: str = "its env") -> v.LaunchId:
         """Take on a member. The caller has submitted its first job, together with others, and reports on that next."""
         first = Incarnation(id=v.LaunchId(len(self.members), 0), created_at=now, avoided=self.bad_hosts)
-        self.members.append(member := Member(name=name, workers=workers, current=first))
+        self.members.append(member := Member(name=name, workers=workers, builds=builds, current=first))
         self._member_of_worker.update(dict.fromkeys(workers, member))
         return first.id
 
@@ -215,6 +225,8 @@ class Supervisor:
             case Notice():
                 notice = replace(message, text=f"{member.describe(incarnation)}: {message.text}")
                 self._actions.append(v.Report(event=notice))
+            case ServerReport() if incarnation is member.current:
+                self._actions.append(v.Report(event=message))
             case Retiring():
                 self._on_time_limit_warning(member, incarnation)
             case Lost():
@@ -270,7 +282,7 @@ class Supervisor:
             self._on_failed_start(member, incarnation, problem, stage="control plane", cause=State.ENDED)
         elif incarnation.phase == "building":  # compiling an env may take any time, so it is reported but not ended
             waited, incarnation.seconds_in_phase = incarnation.seconds_in_phase, 0
-            self._notify(f"{member.describe(incarnation)} has spent another {waited:.0f} s building its env")
+            self._notify(f"{member.describe(incarnation)} has spent another {waited:.0f} s building {member.builds}")
 
     # Time limits.
 

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distcollect.launch.base import Job, Status
-from distcollect.transport.messages import Event, Failed, Hello, HostLoss, Joined, Leaving, Lost, Notice, Retiring
+from distcollect.transport.messages import (
+    Event,
+    Failed,
+    Hello,
+    HostLoss,
+    Joined,
+    Leaving,
+    Lost,
+    Notice,
+    Retiring,
+    ServerReport,
+)
 
 
 class LaunchId(NamedTuple):
@@ -67,7 +78,7 @@ class Heard:
     """An admitted incarnation has sent a message."""
 
     id: LaunchId
-    message: Hello | Joined | Notice | Retiring | Lost | Leaving | Failed
+    message: Hello | Joined | Notice | ServerReport | Retiring | Lost | Leaving | Failed
 
 
 #: The reason for which a retiring incarnation is disconnected, once its workers owe no fragment.

@@ -19,12 +19,14 @@ from distcollect.data.fragment import NO_DATA, Fragment, Layout
 from distcollect.data.group import Group
 from distcollect.data.weights import Form, Snapshot
 from distcollect.loop.options import RolloutOptions
+from distcollect.policy.actor import EnvKeys
 from distcollect.policy.supply import BuiltPolicy
 from distcollect.process.warning_relay import Warned
 from distcollect.util.errors import CollectorError, Stage
+from distcollect.util.seeding import BUILD_STREAM, spawn_seeds
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 8
+PROTOCOL = 9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,16 @@ class LinkSpec:
 
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingSpec:
+    """What `inference="node"` needs. The collectors' arguments explain the first two."""
+
+    max_inference_rows: int | None
+    max_restarts: int
+    #: Whether a credit may be collected with a newer version than the one that was sent before it.
+    newer_will_do: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,10 +103,19 @@ class NodeSpec:
     isolate_workers: bool = False
     #: Whether its output goes to a log of its own, rather than where the learner's does.
     has_log: bool = False
+    #: None if each worker has a policy of its own.
+    serving: ServingSpec | None = None
+    #: Whether to be the policy server of the one worker that is named, and of all others with its device.
+    is_server: bool = False
 
     @property
     def is_its_own_worker(self) -> bool:
         return len(self.workers) == 1 and not self.isolate_workers
+
+    def own_seed(self) -> int:
+        """For the factories of its one worker."""
+        entropy, *incarnations = self.build_seed
+        return spawn_seeds(entropy, 1, key=(BUILD_STREAM, self.workers[0].id, *incarnations))[0]
 
 
 @dataclass(frozen=True)
@@ -158,6 +179,8 @@ class SharedTensor:
     form: Form
     offset: int
     size: int
+    #: No other value in that file has had this number.
+    stamp: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +190,8 @@ class SharedWeights:
     version: int
     path: str
     tensors: dict[str, SharedTensor]
+    #: Those of them that the node's first version lacked.
+    late: frozenset[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +215,60 @@ class Credits:
     """Several credits for one node, in the order in which they were given."""
 
     each: list[Collect]
+
+
+class Request(NamedTuple):
+    """Worker to policy server, on their pipe and beside some rows. A bare signal says that the credit is done."""
+
+    #: By the host's monotonic clock. A request that is sent again keeps its time and its seed.
+    made_at: float
+    seed: int
+    version: int
+    #: The pickled `SharedWeights`, with the first request of a credit or on a pipe.
+    weights: bytes | None
+    #: None if they are those of the request before.
+    keys: EnvKeys | None
+
+
+class Answer(NamedTuple):
+    """Policy server to worker, beside the outputs for its rows."""
+
+    reads_is_init: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLoad:
+    """Policy server to its supervisor: the calls since the last such message, and the time in which they were made."""
+
+    #: The one that it goes by.
+    worker: int = 0
+    calls: int = 0
+    rows: int = 0
+    busy_seconds: float = 0
+    seconds: float = 0
+
+    def plus(self, later: ServerLoad) -> ServerLoad:
+        return ServerLoad(
+            calls=self.calls + later.calls,
+            rows=self.rows + later.rows,
+            busy_seconds=self.busy_seconds + later.busy_seconds,
+            seconds=self.seconds + later.seconds,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerReport:
+    """Node to learner: how the policy server of these workers is doing. It holds until the next such message."""
+
+    workers: tuple[int, ...]
+    device: str
+    state: str = "building"
+    pid: int | None = None
+    restarts: int = 0
+    #: With that of the servers that it has replaced.
+    load: ServerLoad = field(default_factory=ServerLoad)
+    #: Set when one has just built its policy with `policy_factory`.
+    built_policy: BuiltPolicy | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -281,6 +360,8 @@ class Busy:
     seconds: float = 0
     #: Whether it makes one call after another.
     goes_on: bool = False
+    #: Whether all this is said of the worker's policy server.
+    is_server: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -369,4 +450,17 @@ class Closed:
 
 #: What goes down to workers, and what comes up from them.
 Command = Weights | SharedWeights | Collect | Call
-Event = Joined | Fragment | Bundle | Reply | Notice | LearnedLimits | Busy | Retiring | Lost | Failed
+Event = (
+    Joined
+    | Fragment
+    | Bundle
+    | Reply
+    | Notice
+    | LearnedLimits
+    | Busy
+    | Retiring
+    | Lost
+    | Failed
+    | ServerLoad
+    | ServerReport
+)

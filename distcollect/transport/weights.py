@@ -98,6 +98,8 @@ class SharedWeightsReceiver:
     def __init__(self) -> None:
         self._file = SharedFile()
         self._end = 0
+        self._stamps = itertools.count()
+        self._first_names: frozenset[str] | None = None
         self._tensors: dict[str, SharedTensor] = {}
         #: By a tensor's name: the offset and the capacity of each place that an earlier value of it has left.
         self._free: dict[str, collections.deque[tuple[int, int]]] = collections.defaultdict(collections.deque)
@@ -113,7 +115,11 @@ class SharedWeightsReceiver:
             os.pwrite(self._file.descriptor, data.data, self._tensors[piece.name].offset + piece.start)
         if not part.is_last:
             return None
-        return SharedWeights(version=part.version, path=self._file.path, tensors=dict(self._tensors))
+        names = frozenset(self._tensors)
+        self._first_names = names if self._first_names is None else self._first_names
+        return SharedWeights(
+            version=part.version, path=self._file.path, tensors=dict(self._tensors), late=names - self._first_names
+        )
 
     def _place(self, piece: Piece) -> SharedTensor:
         free = self._free[piece.name]
@@ -125,7 +131,7 @@ class SharedWeightsReceiver:
             offset, capacity = self._end, aligned(max(1, piece.size * (1 if piece.form.kind == "dense" else 2)))
             self._file.reserve(offset, capacity, advice="use fewer or smaller weights")
             self._end += capacity
-        tensor = SharedTensor(form=piece.form, offset=offset, size=piece.size)
+        tensor = SharedTensor(form=piece.form, offset=offset, size=piece.size, stamp=next(self._stamps))
         weakref.finalize(tensor, free.append, (offset, capacity)).atexit = False
         return tensor
 
@@ -138,6 +144,6 @@ def open_shared(weights: SharedWeights) -> Snapshot:
         # Copy-on-write, since torch warns of memory that is read-only. No write can reach the node's copy.
         memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
     return {
-        name: StoredTensor(form=each.form, data=memory[each.offset : each.offset + each.size])
+        name: StoredTensor(form=each.form, data=memory[each.offset : each.offset + each.size], stamp=each.stamp)
         for name, each in weights.tensors.items()
     }

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 #: The first entry of a spawn key keeps apart the seeds of factories, of workers' frames, of groups and of ranks.
 BUILD_STREAM, FRAMES_STREAM, GROUP_STREAM, _RANK_STREAM = range(4)
+#: numpy's and torch's generators are of one kind, so each takes other bits of such a seed.
+CALL_SEED_BITS = 95
 
 
 def spawn_seeds(seed: int | None, count: int, *, key: tuple[int, ...] = ()) -> list[int]:
@@ -59,6 +61,15 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(for_torch)
     if _uses_cuda(device) or (_process_is_ours and _has_gpus()):
         torch.cuda.manual_seed_all(for_torch)  # this does not start CUDA, but waits for whoever does
+
+
+def seed_call(seed: int, device: torch.device) -> None:
+    """A quicker `seed_globals`, for a seed of `CALL_SEED_BITS` random bits."""
+    random.seed(seed)
+    np.random.seed(seed & 0xFFFF_FFFF)
+    torch.default_generator.manual_seed(seed >> 32)
+    if _uses_cuda(device):
+        torch.cuda.manual_seed_all(seed >> 32)
 
 
 class PrivateGenerators:

@@ -11,22 +11,26 @@ from distcollect.envs.array_env import ArrayEnv
 from distcollect.loop.ending import Ending, ResetAtEnd
 from distcollect.loop.errors import SpecsChanged
 from distcollect.loop.groups import IdleAtEnd
-from distcollect.loop.recorder import Recorder, choose_actor
+from distcollect.loop.recorder import Recorder, keys_of
 from distcollect.loop.stepper import Stepper
 from distcollect.loop.uneven import DummyStepAtEnd
-from distcollect.policy.acting import ActingPolicy
+from distcollect.policy.actor import Actor
+from distcollect.policy.chunks import ChunkedActor
 from distcollect.shipping.generators import OwnGenerators
 from distcollect.transport.messages import Collect, NodeSpec
 from distcollect.util.seeding import PrivateGenerators, seed_globals
+from distcollect.worker.policies import Generators, WorkersPolicy
 
 
 class Work:
     """Seeds an env and a policy, and runs the loop on them."""
 
-    def __init__(self, env: ArrayEnv, policy: ActingPolicy, spec: NodeSpec) -> None:
+    def __init__(self, env: ArrayEnv, policy: WorkersPolicy, spec: NodeSpec) -> None:
         self.env, self.policy, self.spec = env, policy, spec
-        self.device, self.options = spec.workers[0].device, spec.options
-        self.generators = OwnGenerators(None, seed=0)
+        self.device, self.options = policy.device, spec.options
+        self.generators: Generators = OwnGenerators(None, seed=0)
+        #: That of the policy's weights.
+        self.version = 0
         #: It is made for the first recording, and again when a reset changes the env's specs.
         self.stepper: Stepper | None = None
         #: Whether `call_env` has reset or stepped the env since the last recording.
@@ -36,7 +40,9 @@ class Work:
         raise NotImplementedError
 
     def new_recorder(self) -> Recorder:
-        actor = choose_actor(self.env, self.policy.policy, device=self.device, pushed=self.policy.networks)
+        actor = self.policy.actor(self.env)
+        if self.options.action_chunk and isinstance(actor, Actor):
+            actor = ChunkedActor(actor, keys=keys_of(self.env), length=self.options.action_chunk)
         return Recorder(self.env, actor, counts_steps=self.options.limits.max_frames_per_traj is not None)
 
     def as_indices(self, recorder: Recorder) -> Sequence[Key]:
@@ -58,9 +64,9 @@ class FrameWork(Work):
         self.stepper = self.stepper or Stepper(self._new_ending())
         if credit.seeds is not None:
             policy_seed = self.seed(credit.seeds)
-            self.generators = OwnGenerators(self.policy.everything(), seed=policy_seed)
+            self.generators = self.policy.generators(policy_seed)
         self.stepper.ending.needs_reset |= self.env.was_disturbed() or self.was_disturbed or credit.seeds is not None
-        self.was_disturbed = False
+        self.was_disturbed, self.stepper.recorder.rows.version = False, self.version
         try:
             with self.generators:
                 return self.stepper.collect(random=credit.random)
@@ -90,9 +96,9 @@ class GroupWork(Work):
             stepper = self._new_stepper()
             self._ending.begin(credit.group)
         if stepper is not before:
-            with PrivateGenerators(self.device), OwnGenerators(self.policy.everything(), seed=policy_seed):
+            with PrivateGenerators(self.device), self.policy.generators(policy_seed):
                 stepper.warm_up()
-            self.generators = OwnGenerators(self.policy.everything(), seed=policy_seed)  # it may have made more
+            self.generators = self.policy.generators(policy_seed)  # it may have made more
         self.generators.reseed(policy_seed)
         with self.policy.leaving_no_trace(), self.generators:
             return stepper.collect(random=credit.random)

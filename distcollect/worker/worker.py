@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import pickle
+import socket
 import time
 import traceback
 from collections.abc import Callable
 
 import numpy as np
-from tensordict.nn import InteractionType
 
 from distcollect.data.exclusion import Exclusion
 from distcollect.data.fragment import WARM_UP, Fragment, pack
@@ -17,16 +17,14 @@ from distcollect.data.running_statistics import LOAD_STATISTICS, are_equal, shar
 from distcollect.data.schema import Schema
 from distcollect.envs.creator import as_array_env
 from distcollect.loop.errors import FAILURES, EnvProcessLost, env_raised, raised_by_env
-from distcollect.policy.acting import ActingPolicy, PolicyFactory
-from distcollect.policy.networks import hook_that_raised
 from distcollect.process.devices import dump_result
 from distcollect.process.hardware import require_device
 from distcollect.shipping.pickling import load_stored
-from distcollect.transport.messages import Call, Collect, Command, Event, Joined, NodeSpec, Reply, Weights
-from distcollect.transport.weights import open_shared
-from distcollect.util.errors import headline
-from distcollect.util.seeding import BUILD_STREAM, seed_globals, spawn_seeds
+from distcollect.transport.messages import Call, Collect, Command, Event, Joined, NodeSpec, Reply
+from distcollect.util.seeding import seed_globals
 from distcollect.worker.nans import describe_nan
+from distcollect.worker.policies import OwnPolicy
+from distcollect.worker.served import ServedPolicy
 from distcollect.worker.work import FrameWork, GroupWork
 
 
@@ -37,36 +35,33 @@ class Worker:
         spec: That of a node with just this worker.
         emit: Gets the result of each command, after a `Joined`.
         allocate: Gives a buffer of so many bytes for a fragment's data.
+        door: Leads to the policy server, if there is one.
     """
 
-    def __init__(self, spec: NodeSpec, emit: Callable[[Event], None], allocate: Callable[[int], np.ndarray]) -> None:
+    def __init__(
+        self,
+        spec: NodeSpec,
+        emit: Callable[[Event], None],
+        allocate: Callable[[int], np.ndarray],
+        *,
+        door: socket.socket | None = None,
+    ) -> None:
         [own] = spec.workers
         self._id, self._spec, self._emit, self._allocate = own.id, spec, emit, allocate
         require_device("device", own.device)
-        entropy, *incarnations = spec.build_seed
-        [own_seed] = spawn_seeds(entropy, 1, key=(BUILD_STREAM, own.id, *incarnations))
-        seed_globals(own_seed)
-        make_env, source = (
-            pickle.loads(each) if isinstance(each, bytes) else each for each in (own.factory, spec.policy)
-        )
-        built_policy = None
-        if isinstance(source, PolicyFactory):
-            source, built_policy = source.build()
-            seed_globals(own_seed)
-        self._policy: ActingPolicy = source
-        with self._policy:
-            self._policy.to(own.device)
+        seed_globals(own_seed := spec.own_seed())
+        make_env = pickle.loads(own.factory) if isinstance(own.factory, bytes) else own.factory
+        self._policy = OwnPolicy(spec, seed=own_seed) if door is None else ServedPolicy(door)
         env = self._env = as_array_env(make_env())
         env.start()
         self._statistics_as_built = env.running_statistics()
         self._has_found_nan = False
         self._exclusion = Exclusion(spec.options.exclude_keys)
         self._work = (GroupWork if spec.frames is None else FrameWork)(env, self._policy, spec)
-        self._version = 0
         self._previous_serial: int | None = None
         self._previous_schema: Schema | None = None
         size = tuple(env.batch_size)
-        emit(Joined(worker=own.id, batch_size=size, partial_resets=env.partial_resets, built_policy=built_policy))
+        emit(Joined(worker=own.id, batch_size=size, partial_resets=env.partial_resets, built_policy=self._policy.built))
 
     def send(self, command: Command) -> None:
         if isinstance(command, Collect):
@@ -74,23 +69,18 @@ class Worker:
         elif isinstance(command, Call):
             self._emit(self._reply(command))
         else:
-            with self._policy:
-                self._policy.load(command.tensors if isinstance(command, Weights) else open_shared(command))
-                if self._spec.options.is_evaluation and self._spec.options.exploration is InteractionType.DETERMINISTIC:
-                    self._policy.evaluate()
-            self._version = command.version
+            self._policy.load(command)
+            self._work.version = command.version
 
     def _collect(self, credit: Collect) -> Fragment:
         """Raises `EnvRaised` if the env's own `step` or `reset` raised."""
         began = time.perf_counter()
         try:
-            with self._policy:
+            with self._policy.acting():
                 recording = self._work.record(credit)
         except FAILURES as error:
             if raised_by_env(error):
                 raise env_raised(error) from error
-            if hook := hook_that_raised(error, self._policy.networks):
-                raise RuntimeError(f"{hook} raised {headline(error)}") from error
             raise
         stepper, recorded = self._work.stepper, time.perf_counter()
         assert stepper is not None
@@ -105,7 +95,7 @@ class Worker:
             serial=credit.serial,
             previous=self._previous_serial,
             starts_trajectory=(recording.steps_before == 0).tobytes(),
-            version=WARM_UP if credit.random else self._version,
+            version=WARM_UP if credit.random else self._work.version,
             cuts=recording.cuts,
             last_infos=pickled_infos([recording.last_infos]),
             final_infos=pickled_infos(recording.final_infos),
