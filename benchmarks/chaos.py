@@ -1,8 +1,9 @@
 """Overlapping faults on the test cluster's hosts, with every delivered step audited. Needs root.
 
-It deals 1,000 faults, 250 each to a sync and an async run over gloo and over RPC. A run has 3 nodes of 2 workers,
-`heartbeat_timeout=2`, and a push of 2 MB before every batch. The nodes are forked, and report a time limit of 8 s, so
-that handovers fall among the faults. With `--slurm` each is a real job, which takes far longer to replace.
+It deals 1,000 faults, in equal shares to sync and async runs, over gloo and over RPC, with and without policy servers.
+A run has 3 nodes of 2 workers, `heartbeat_timeout=2`, and a push of 2 MB before every batch. The nodes are forked, and
+report a time limit of 8 s, so that handovers fall among the faults. With `--slurm` each is a real job, which takes far
+longer to replace.
 
 Another process deals the faults, in bursts of 5 to 15. One counts only if it hits something that is running, while an
 earlier fault is in force or a worker is still missing. A pause or a cut lasts up to 4 s, and the learner holds the GIL
@@ -129,6 +130,7 @@ def parse():
     add("--links", nargs="+", choices=["gloo", "rpc"], default=["gloo", "rpc"], help="the data links to try")
     add("--rpc", dest="links", action="store_const", const=["rpc"], help="short for --links rpc")
     add("--modes", nargs="+", choices=["sync", "async"], default=["sync", "async"], help="each link runs in each")
+    add("--inference", nargs="+", choices=["worker", "node"], default=["worker", "node"], help="and with each")
     add("--slurm", action="store_true", help="make each node a SLURM job, which takes far longer to replace")
     return parser.parse_args()
 
@@ -139,17 +141,18 @@ def main(args):
     # At this rate a push to one node is in flight for 40 ms.
     throttle = ["tbf", "rate", "400mbit", "burst", "256kb", "latency", "200ms"]
     subprocess.run(["tc", "qdisc", "replace", "dev", "eth0", "root", *throttle], check=True)
-    runs = list(itertools.product(args.links, args.modes))
+    runs = list(itertools.product(args.links, args.modes, args.inference))
     share = math.ceil(args.faults / len(runs))
     stalls, overlapping, leaks = collections.defaultdict(list), 0, []
-    for number, (link, mode) in enumerate(runs):
-        print(f"{link}, {mode}:", flush=True)
-        (folder / f"{link}-{mode}").mkdir()
-        os.chdir(folder / f"{link}-{mode}")
+    for number, (link, mode, inference) in enumerate(runs):
+        print(label := f"{link}-{mode}-{inference}", flush=True)
+        (folder / label).mkdir()
+        os.chdir(folder / label)
         batches = 500 + (5 if args.slurm else 3) * share
         seed = args.seed * len(runs) + number
-        trial = Trial(Setting(link=link, sync=mode == "sync", on_slurm=args.slurm, batches=batches, seed=seed))
-        leaks += [f"{name} ({link}, {mode})" for name in trial.run(share)]
+        sync, served = mode == "sync", inference == "node"
+        trial = Trial(Setting(link=link, sync=sync, served=served, on_slurm=args.slurm, batches=batches, seed=seed))
+        leaks += [f"{name} ({label})" for name in trial.run(share)]
         print(f"  {len(trial.striker.faults)} faults, of which {trial.overlapping()} overlapped", flush=True)
         overlapping += trial.overlapping()
         for fault in trial.striker.faults[1:]:  # the wait after the first is the run's start-up

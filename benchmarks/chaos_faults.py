@@ -18,6 +18,8 @@ from tests.cluster.lab import NODES, SCRIPT
 KINDS = {
     "kill worker": 4,
     "kill node": 3,
+    "kill server": 3,
+    "stop server": 1,
     "stop worker": 1,
     "stop node": 1,
     "stop and resume": 3,
@@ -34,7 +36,7 @@ _PUSH_BYTES = 50_000
 
 @dataclass(kw_only=True)
 class Victim:
-    """A node's or a worker's process."""
+    """The process of a node, a worker or a policy server."""
 
     role: str
     process: psutil.Process
@@ -80,7 +82,7 @@ class Observer:
         self._position += sum(map(len, lines))
         for line in lines:
             match line.decode().split():
-                case ["node" | "worker" as role, pid, host]:
+                case ["node" | "worker" | "server" as role, pid, host]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self.victims.append(victim := Victim(role=role, process=psutil.Process(int(pid)), host=host))
                         self.newest_node = victim if role == "node" else self.newest_node
@@ -136,7 +138,11 @@ class Striker:
         elif kind == "during start-up":
             victim = self._node_that_starts()
         else:
-            roles = ["worker"] if "worker" in kind else ["node", "worker"] if "resume" in kind else ["node"]
+            roles = (
+                ["node", "worker", "server"]
+                if "resume" in kind
+                else [*{"worker", "server"} & {*kind.split()}] or ["node"]
+            )
             victim = self._rng.choice([each for each in self._running() if each.role in roles] or [None])
         if victim is None:
             return None

@@ -43,6 +43,7 @@ class Setting:
 
     link: str
     sync: bool
+    served: bool
     on_slurm: bool
     batches: int
     seed: int
@@ -130,6 +131,11 @@ def run_node(host, credentials, node, incarnation):
     node_program.run(credentials, node, incarnation)
 
 
+def build_served_policy():
+    announce("server", os.getpid(), socket.gethostname())
+    return LargePolicy()
+
+
 def launch_options(setting):
     if not setting.on_slurm:
         # The nodes are forked from a copy of this process, which should have imported all that they need.
@@ -158,6 +164,8 @@ def learn(setting):
         os.dup2(log.fileno(), 2)
     torch.set_num_threads(1)
     options, policy = launch_options(setting), LargePolicy()
+    if setting.served:
+        options |= {"inference": "node", "policy_factory": build_served_policy}
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGUSR1, hold_the_gil)
     faulthandler.enable()

@@ -60,6 +60,9 @@ class Tokens(gymnasium.Env):
                 total += struct.unpack(_BYTES_RECEIVED, info)[0]
         return total
 
+    def pid(self):
+        return os.getpid()
+
     def cpu_seconds(self):
         return time.process_time()
 

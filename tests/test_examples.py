@@ -44,7 +44,7 @@ def test_examples_import_only_public_names():
 
 @pytest.mark.parametrize(
     "script",
-    ["off_policy.py", "torchrun_ddp.py", "train_grpo.py", "train_ppo.py"]
+    ["action_chunks.py", "off_policy.py", "torchrun_ddp.py", "train_grpo.py", "train_ppo.py"]
     + [f"multi_nodes/{name}.py" for name in ("sync", "generic", "rpc", "delayed_dist", "delayed_rpc")],
 )
 def test_job_parameters_reach_sbatch(script, tmp_path, monkeypatch, request):
@@ -133,6 +133,12 @@ def test_off_policy(frames, least):
     """A constant action scores about 9 on CartPole, and random ones 22."""
     output = python(ROOT / "examples/off_policy.py", "--total_frames", frames).stdout
     assert f"frames in the replay buffer: {frames}" in output and final_return(output) > least
+
+
+@short_and_long(("batches", "least"), (1, 0), (12, 0.9))
+def test_action_chunks(batches, least):
+    output = python(ROOT / "examples/action_chunks.py", "--batches", batches).stdout
+    assert re.search(r"busy for \d+% of the time, with [1-9]", output) and final_return(output) >= least
 
 
 @short_and_long(("batches", "games", "lost"), (1, 32, 100), (5, 128, 30))

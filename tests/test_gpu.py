@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import distcollect as dc
+from tests.episode_fakes import column
 from tests.fakes import Const, Count
-from tests.helpers import collect, collector, python, values
+from tests.helpers import collect, collector, episode_collector, python, values
 from tests.process.test_devices import Wide
+from tests.served_fakes import Drift, Pilot, assert_plain_episodes, tasks
 
 pytestmark = [
     pytest.mark.full,
@@ -42,10 +44,34 @@ def assert_follows_pushes(kind, factory, **options):
         ("multi-sync", {"devices": "cuda:0"}),
         ("dist-sync", {"collector_kwargs": {"device": "cuda:0"}}),
         ("rpc-sync", {"visible_devices": [0, 0]}),
+        ("multi-sync", {"devices": "cuda:0", "inference": "node"}),
+        ("dist-sync", {"collector_kwargs": {"device": "cuda:0"}, "inference": "node"}),
     ],
 )
 def test_the_policy_and_batches_on_a_gpu(kind, options):
     assert_follows_pushes(kind, Count, **options)
+
+
+class SeesCuda(Drift):
+    def has_started_cuda(self):
+        return torch.cuda.is_initialized()
+
+
+def test_a_served_policy_on_a_gpu_with_versions_in_use_at_once_and_workers_that_never_start_cuda():
+    policy, mine, given, biases = Pilot(horizon=3).cuda(), Pilot(horizon=3), tasks(400), []
+    options = {"tasks": given, "action_chunk": 2, "device": "cuda:0", "inference": "node"}
+    with episode_collector(
+        "multi-async", [lambda: SeesCuda(delay=0.005)] * 4, policy, episodes=2, **options
+    ) as running:
+        for _ in range(20):
+            biases.append(policy.head.bias.detach().cpu())
+            batch = next(running)
+            for row, version in enumerate(column(batch, "collector", "policy_version")):
+                mine.head.bias.data = biases[version]
+                assert_plain_episodes(batch[row : row + 1], given, mine, chunk=2)
+            policy.head.bias.data += 0.1
+            running.update_policy_weights_()
+        assert not any(running.call_env("has_started_cuda"))
 
 
 def test_async_batches_are_not_overwritten_while_the_gpu_is_busy():

@@ -18,7 +18,7 @@ from tensordict.nn import set_interaction_type
 
 from distcollect.data.arrays import Arrays, own_copy
 from distcollect.policy.actor import EnvKeys
-from distcollect.policy.sharing import MemoryCheck, refuse_batch_statistics
+from distcollect.policy.sharing import Call, SharingCheck, refuse_batch_statistics
 from distcollect.policy.some_rows import AnyRowsActor, count_rows, unbundled
 from distcollect.policy.switching import Version, VersionSwitch
 from distcollect.process.hardware import reserve_descriptors
@@ -76,7 +76,7 @@ class PolicyServer:
         self._policy.__enter__()
         set_interaction_type(spec.options.exploration).__enter__()
         self._switch = VersionSwitch(self._policy, device=self._device, in_eval_mode=spec.options.in_eval_mode)
-        self._check = MemoryCheck(self._policy, device=self._device)
+        self._check = SharingCheck(self._policy, device=self._device)
         self._generators = OwnGenerators(None, seed=0)
         #: Requests can share a call only if their envs have equal keys, and their rows equal shapes and dtypes.
         self._actors: list[tuple[EnvKeys, list[Any], AnyRowsActor]] = []
@@ -111,13 +111,14 @@ class PolicyServer:
         """Call the policy, and answer each request."""
         began, clients = time.perf_counter(), inference.clients
         oldest = clients[0]
-        assert oldest.actor is not None and oldest.version is not None
+        assert oldest.actor is not None and oldest.version is not None and oldest.keys is not None
         if oldest.version is not self._switch.version:
             self._use(oldest.version)
         bundle = {key: np.concatenate([each.bundle[key] for each in clients]) for key in oldest.bundle}
         try:
-            if self._check.is_due():
-                outputs = self._check.watch(functools.partial(self._call_anew, oldest.actor, bundle, oldest.seed))
+            if self._check.is_due(count_rows(bundle)):
+                act = functools.partial(self._call_anew, oldest.actor, seed=oldest.seed)
+                outputs = self._check.watch(Call(act=act, bundle=bundle, actions=oldest.keys.actions))
             else:
                 outputs = self._call(oldest.actor, bundle, oldest.seed)
         except BaseException:

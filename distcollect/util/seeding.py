@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import random
 from typing import Any
 
@@ -70,6 +71,12 @@ def seed_call(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed >> 32)
     if _uses_cuda(device):
         torch.cuda.manual_seed_all(seed >> 32)
+
+
+def generator_states(device: torch.device) -> bytes:
+    """Equal at two moments only if the global generators stand at the same places."""
+    of_torch = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if _uses_cuda(device) else [])]
+    return pickle.dumps((random.getstate(), np.random.get_state(), [each.numpy() for each in of_torch]))
 
 
 class PrivateGenerators:

@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import math
+import re
 import sys
 import time
 from pathlib import Path
@@ -16,7 +17,8 @@ from distcollect.report.journal import Entry
 from distcollect.report.status import Recent, Sample, Status, write
 from distcollect.util import private_folder
 from tests.fakes import Count
-from tests.helpers import collector
+from tests.helpers import collector, until
+from tests.served_fakes import Drift, Pilot
 
 RUN = "logs/ppo-20260301-120000-k3x9_a1b"
 
@@ -102,6 +104,18 @@ def test_a_real_run_is_shown_and_drawn(capsys):
     assert Path("plots/run.png").read_bytes().startswith(b"\x89PNG")
     shown = json.loads(show(capsys, "--json"))
     assert shown.pop("run")["state"] == "finished" and shown == running.stats()
+
+
+def test_a_slow_policy_server_is_named(capsys):
+    options = {"inference": "node", "num_workers_per_collector": 2}
+    with collector("dist-sync", [Drift], Pilot(delay=0.02), frames=40, **options) as running:
+        next(running)
+        until(lambda: running.stats()["servers"][0]["is_bottleneck"])
+    capsys.readouterr()
+    out = " ".join(show(capsys).split())
+    assert re.search(r"bottleneck the (learner and the )?policy server on node 0, cpu: the learner waits", out)
+    assert re.search(r"servers node 0, cpu: stopped, busy \d+%, [\d.]+ rows a call", out)
+    assert json.loads(show(capsys, "--json"))["servers"] == running.stats()["servers"]
 
 
 def test_the_figures_and_the_nodes(capsys):

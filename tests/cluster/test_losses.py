@@ -13,8 +13,9 @@ import distcollect as dc
 from tests import episode_fakes
 from tests.cluster.lab import NODES, SCRIPT, jobs_named, run
 from tests.fakes import Const, Stamped
-from tests.helpers import collector, until, values
+from tests.helpers import collector, episode_collector, until, values
 from tests.oracle import Ledger
+from tests.served_fakes import Drift, Pilot, assert_plain_episodes, tasks
 
 pytestmark = [pytest.mark.full, pytest.mark.on_login_host]
 # Each node fills its host, so that two are apart and an urgent job must displace one.
@@ -82,6 +83,26 @@ def test_a_killed_step_is_replaced():
 
 def test_the_delayed_launcher_replaces_a_cancelled_node():
     dc.submitit_delayed_launcher(2)(assert_recovers)("dist-sync", "scancel", "submitit_delayed")
+
+
+def test_served_episodes_equal_a_plain_loops_through_a_killed_server_and_a_preemption():
+    given, options = tasks(2000), {"inference": "node", "action_chunk": 2, "num_workers_per_collector": 2}
+    envs, policy = [lambda: Drift(delay=0.02)] * 2, Pilot(horizon=3)
+    with episode_collector(
+        "dist-async", envs, policy, episodes=4, tasks=given, launcher="submitit", **options
+    ) as running:
+        batches, stats = [next(running)], running.stats()
+        assert run("squeue", "-h", "-j", stats["nodes"][0]["job_id"], "-o", "%C") == "4"
+        os.kill(stats["servers"][0]["pid"], signal.SIGKILL)
+        preempt(stats["nodes"][1], seconds=1)
+        until(lambda: batches.append(next(running)) or running.stats()["nodes"][1]["restarts"], 120)
+        until(lambda: [node["state"] for node in running.stats()["nodes"]] == ["running"] * 2, 120)
+        while not {2, 3} & set(values(batch := next(running), "collector", "worker_id")):
+            batches.append(batch)
+        assert running.stats()["servers"][1]["pid"] not in (None, stats["servers"][1]["pid"])
+    for number, each in enumerate([*batches, batch]):
+        assert episode_fakes.column(each, "collector", "task_id") == [*range(4 * number, 4 * number + 4)]
+        assert_plain_episodes(each, given, policy, chunk=2)
 
 
 def test_a_seed_gives_the_same_episodes_through_a_preemption_and_beside_an_evaluator():

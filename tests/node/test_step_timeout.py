@@ -102,6 +102,19 @@ def test_by_default_the_only_worker_is_replaced_when_a_later_call_never_returns(
     assert re.search(f'stuck in {kind} {IN_THIS_FILE} for 1 s, the limit of step_timeout="auto"', loss)
 
 
+def test_and_so_is_a_policy_server_whose_workers_wait(caplog):
+    def policy(td):
+        if (td["observation"] == 2).any():
+            hang_once()
+        return echo(td)
+
+    options = {"policy_factory": impatient(lambda: policy), "inference": "node", **OFTEN}
+    [batch] = collect("dist-sync", [impatient(Count)], frames=4, **options)
+    [loss] = losses(caplog)
+    assert values(batch, "action") == [1, 2, 3, 1] and "the policy server on cpu" in loss
+    assert re.search(f"stuck in a call of the policy {IN_THIS_FILE} for 1 s", loss)
+
+
 @pytest.mark.full
 def test_step_0_of_a_later_tape_is_no_first_step(caplog):
     factory = impatient(lambda: Hangs("step", 65, length=70))

@@ -111,6 +111,7 @@ UNRECORDED = ["is_init", ("next", "is_init")]
 
 #: With several envs, TorchRL's primers draw these for all rows at once, so the numbers cannot be compared.
 EPISODE_NOISE = {"consistent dropout": "mask", "gsde": "_eps_gSDE"}
+SAMPLE_ANYWAY = [*EPISODE_NOISE]
 MODULE_CASES = [(name, False) for name in CONTINUOUS + DISCRETE]
 MODULE_CASES += [(name, True) for name in CONTINUOUS + DISCRETE if name not in EPISODE_NOISE]
 
@@ -133,10 +134,24 @@ def test_modules_on_nodes(names):
     assert_as_in_torchrl(expected, "dist-sync", partial(our_env, **options), policy)
 
 
+@pytest.mark.parametrize("name", CONTINUOUS + DISCRETE)
+def test_a_served_module_records_what_a_workers_own_does(name):
+    make, policy = partial(our_env, discrete=name in DISCRETE), policy_of(name)
+    own, served = (
+        collect("multi-sync", make, policy, frames=STEPS, exploration_type="deterministic", inference=inference)[0]
+        for inference in ("worker", "node")
+    )
+    assert set(own.keys(True, True)) == set(served.keys(True, True))
+    for key, value in own.items(True, True):
+        assert value.shape == served[key].shape, key
+        assert name in SAMPLE_ANYWAY or torch.allclose(served[key], value, atol=1e-5), key
+
+
+@pytest.mark.parametrize("inference", ["worker", "node"])
 @pytest.mark.parametrize(("name", "key"), EPISODE_NOISE.items())
-def test_noise_that_lasts_an_episode_is_drawn_anew_for_the_next(name, key):
-    policy = policy_of(name)
-    with dc.SyncDataCollector(our_env(batched=True), policy, frames_per_batch=60, init_random_frames=60) as collector:
+def test_noise_that_lasts_an_episode_is_drawn_anew_for_the_next(name, key, inference):
+    options = {"frames_per_batch": 60, "init_random_frames": 60, "inference": inference}
+    with dc.MultiSyncDataCollector([our_env(batched=True)], policy_of(name), **options) as collector:
         next(collector)
         batch = next(collector).reshape(-1)
     ids = batch["collector", "traj_ids"]

@@ -6,6 +6,7 @@ and while a graph is captured no other thread may allocate pinned memory.
 
 import contextlib
 import os
+import pkgutil
 import threading
 
 import pytest
@@ -13,11 +14,9 @@ import torch
 from tensordict import TensorDict
 
 import distcollect as dc
-from distcollect.envs import parallel
-from distcollect.node import program as node
 from distcollect.process import devices, forkserver
 from tests.fakes import Count
-from tests.helpers import collector, values
+from tests.helpers import collector, episode_collector, values
 from tests.process.test_devices import Wide, on_gpu
 
 
@@ -87,7 +86,7 @@ def draw_on_the_gpu():
 
 def run_with_two_gpus(target, *args):
     TwoGpus(setattr)
-    {"distcollect.node.program:run": node.run, "distcollect.envs.parallel:_serve": parallel._serve}[target](*args)
+    pkgutil.resolve_name(target)(*args)
 
 
 def start_with_two_gpus(*args):
@@ -141,6 +140,38 @@ def test_the_worker_in_the_scripts_process_leaves_its_gpu_and_generators_alone(g
         assert running.call_env("place") == [(1, "1")]
     assert gpus.current == 0 and "MUJOCO_EGL_DEVICE_ID" not in os.environ and devices.own_gpu() is None
     assert all(map(torch.equal, before, gpus.get_rng_state_all()))
+
+
+class Watchful(Count):
+    def has_started_cuda(self):
+        return torch.cuda.is_initialized()
+
+
+@pytest.mark.full
+def test_each_gpu_has_a_server_whose_draws_follow_the_seed_and_whose_workers_do_not_start_cuda(gpus):
+    def policy(observation):
+        return torch.cat([torch.tensor([float(torch.cuda.stand_in.start().current)]), draw_on_the_gpu()]).sum()[
+            None, None
+        ]
+
+    class Policy(torch.nn.Module):
+        forward = staticmethod(policy)
+
+    def actions(seed):
+        options = {"devices": ["cuda", "cuda:1", "cuda:0"], "inference": "node", "max_inference_rows": 1, "seed": seed}
+        with episode_collector("multi-sync", [Watchful] * 3, Policy(), episodes=9, **options) as running:
+            batch = next(running)
+            assert [(each["device"], each["workers"]) for each in running.stats()["servers"]] == [
+                ("cuda:0", [0, 2]),
+                ("cuda:1", [1]),
+            ]
+            assert running.call_env("has_started_cuda") == [False] * 3
+        assert torch.equal(batch["action"][..., 0] >= 1, batch["collector", "worker_id"] == 1)
+        return batch["action"] % 1
+
+    assert torch.allclose(first := actions(0), actions(0), atol=1e-6) and not torch.allclose(
+        first, actions(1), atol=1e-6
+    )
 
 
 def policy_from_the_gpu():
