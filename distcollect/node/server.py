@@ -80,6 +80,8 @@ class PolicyServer:
         self._generators = OwnGenerators(None, seed=0)
         #: Requests can share a call only if their envs have equal keys, and their rows equal shapes and dtypes.
         self._actors: list[tuple[EnvKeys, list[Any], AnyRowsActor]] = []
+        #: The number of each actor's last call under the present version.
+        self._steps: dict[AnyRowsActor, int] = {}
         self._clients: dict[int, _Client] = {}  # by descriptor
         self._waiting: list[_Client] = []
         self._poller = select.epoll()
@@ -114,7 +116,10 @@ class PolicyServer:
         assert oldest.actor is not None and oldest.version is not None and oldest.keys is not None
         if oldest.version is not self._switch.version:
             self._use(oldest.version)
-        bundle = {key: np.concatenate([each.bundle[key] for each in clients]) for key in oldest.bundle}
+        if len(clients) == 1:  # the policy may keep its inputs, so it never gets the worker's memory
+            bundle = {key: values.copy() for key, values in oldest.bundle.items()}
+        else:
+            bundle = {key: np.concatenate([each.bundle[key] for each in clients]) for key in oldest.bundle}
         try:
             if self._check.is_due(count_rows(bundle)):
                 act = functools.partial(self._call_anew, oldest.actor, seed=oldest.seed)
@@ -140,12 +145,15 @@ class PolicyServer:
     def _use(self, version: Version) -> None:
         self._switch.use(version, others={each.version for each in self._clients.values() if each.version})
         refuse_batch_statistics(self._policy)
+        self._steps.clear()
 
     def _call(self, actor: AnyRowsActor, bundle: Arrays, seed: int) -> Arrays:
         seed_call(seed, self._device)
         self._generators.seed_for_good(seed)
-        torch.set_grad_enabled(False)
-        return actor.act(*unbundled(bundle))
+        if torch.is_grad_enabled():
+            torch.set_grad_enabled(False)
+        self._steps[actor] = step = self._steps.get(actor, -1) + 1
+        return actor.act(*unbundled(bundle, step=step))
 
     def _call_anew(self, actor: AnyRowsActor, bundle: Arrays, seed: int) -> Arrays:
         """A call that leaves `bundle` as it is, and finds the generators that the policy has made meanwhile."""

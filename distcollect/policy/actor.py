@@ -56,6 +56,9 @@ class Rows:
         #: The step of `carried` that was written last, or None if it holds nothing to go on from.
         self.previous_step: int | None = None
 
+    def __len__(self) -> int:
+        return len(self.episode_start)
+
     def starts(self) -> np.ndarray:
         """Whether this is the first step of each row's episode."""
         starts: np.ndarray = self.episode_start == self.step
@@ -63,7 +66,7 @@ class Rows:
 
     def afresh(self) -> np.ndarray:
         """Whether the policy has written nothing for each row that it could go on from."""
-        return np.ones(len(self.episode_start), bool) if self.previous_step is None else self.starts()
+        return np.ones(len(self), bool) if self.previous_step is None else self.starts()
 
     def last_output(self, key: Key) -> np.ndarray:
         """What it wrote last under a key of `carried`."""

@@ -35,11 +35,10 @@ class ChunkedActor(Actor):
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         for key in (self._outputs.keys() & inputs.keys()).difference(self._keys.state):
             del self._outputs[key]  # a first recurrent state, which has been an input since
-        afresh = rows.afresh()
-        count, acts = len(afresh), acting_rows(self._keys, rows, len(afresh))
+        count, acts = len(rows), acting_rows(self._keys, rows)
         if rows.version != self._version:
             self._version, self._played = rows.version, np.full(count, self._length, np.int64)
-        is_over = afresh | (self._played == self._length)
+        is_over = rows.afresh() | (self._played == self._length)
         called = (is_over & acts if acts.any() else np.arange(count) == 0).nonzero()[0]
         if len(called):
             written = self._actor.act(*unbundled(pick(bundled(inputs, rows), called)))

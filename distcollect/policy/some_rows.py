@@ -18,40 +18,47 @@ from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows
 from distcollect.policy.local_actor import LocalActor
 from distcollect.policy.networks import Networks
 
-#: No env or task has an entry under "collector".
-_STARTS, _AFRESH, _LAST = (("collector", name) for name in ("starts", "afresh", "last"))
+#: Where each row stands, and the prefix of what the policy wrote last. No env or task has an entry under "collector".
+_STANDING, _LAST = ("collector", "standing"), ("collector", "last")
+_GOES_ON, _STARTS, _AFRESH = range(3)
 
 
 def bundled(inputs: Arrays, rows: Rows) -> Arrays:
     """The inputs, and beside them where each row stands."""
-    arrays = {**inputs, _STARTS: rows.starts(), _AFRESH: rows.afresh()}
+    if isinstance(rows, _BundledRows):
+        standing = rows.standing
+    elif rows.previous_step is None:
+        standing = np.where(rows.starts(), _STARTS, _AFRESH).astype(np.uint8)
+    else:
+        standing = rows.starts().view(np.uint8)
+    arrays = {**inputs, _STANDING: standing}
     for key in rows.carried:
         arrays[_LAST + key] = rows.last_output(key)
     return arrays
 
 
-def unbundled(arrays: Arrays) -> tuple[Arrays, Rows]:
-    """The reverse of `bundled`. None of the rows is idle."""
+def unbundled(arrays: Arrays, *, step: int = 0) -> tuple[Arrays, Rows]:
+    """The reverse of `bundled`. None of the rows is idle. An actor looks at its policy anew on `step` 0."""
     inputs, last = {}, {}
     for key, values in arrays.items():
         if key[0] != "collector":
             inputs[key] = values
-        elif len(key) > len(_LAST):
+        elif key != _STANDING:
             last[key[len(_LAST) :]] = values
-    return inputs, _BundledRows(starts=arrays[_STARTS], afresh=arrays[_AFRESH], last=last)
+    return inputs, _BundledRows(arrays[_STANDING], last, step)
 
 
 def count_rows(bundle: Arrays) -> int:
-    return len(bundle[_STARTS])
+    return len(bundle[_STANDING])
 
 
 def pick(arrays: Arrays, rows: np.ndarray | Sequence[int] | slice) -> Arrays:
     return {key: values[rows] for key, values in arrays.items()}
 
 
-def acting_rows(keys: EnvKeys, rows: Rows, count: int) -> np.ndarray:
-    """Whether each of `count` rows needs an action of its own. Any valid action will do for the others."""
-    acts = np.ones(count, bool)
+def acting_rows(keys: EnvKeys, rows: Rows) -> np.ndarray:
+    """Whether each row needs an action of its own. Any valid action will do for the others."""
+    acts = np.ones(len(rows), bool)
     if not keys.checks_idle_actions:
         acts[list(rows.idle)] = False
     return acts
@@ -60,14 +67,19 @@ def acting_rows(keys: EnvKeys, rows: Rows, count: int) -> np.ndarray:
 class _BundledRows(Rows):
     """`carried` has just the last step, and no dimension for steps."""
 
-    def __init__(self, *, starts: np.ndarray, afresh: np.ndarray, last: Arrays) -> None:
-        self._starts, self._afresh, self.carried = starts, afresh, last
+    def __init__(self, standing: np.ndarray, last: Arrays, step: int) -> None:
+        self.standing, self.carried, self.step = standing, last, step
+
+    def __len__(self) -> int:
+        return len(self.standing)
 
     def starts(self) -> np.ndarray:
-        return self._starts
+        starts: np.ndarray = self.standing == _STARTS
+        return starts
 
     def afresh(self) -> np.ndarray:
-        return self._afresh
+        afresh: np.ndarray = self.standing != _GOES_ON
+        return afresh
 
     def last_output(self, key: Key) -> np.ndarray:
         return self.carried[key]
@@ -91,12 +103,14 @@ class AnyRowsActor(Actor):
         return self._actor.trial()
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
-        size = count = len(rows.starts())
+        size = count = len(rows)
         if self._actor.is_compiled:
             size = 1 << (count - 1).bit_length()
             size = max(count, min(size, self._most_rows or size))
         if size > count:
-            inputs, rows = unbundled(pick(bundled(inputs, rows), np.minimum(np.arange(size), count - 1)))
+            inputs, rows = unbundled(
+                pick(bundled(inputs, rows), np.minimum(np.arange(size), count - 1)), step=rows.step
+            )
         if size != self._size:
             self._size = size
             self._actor.resize(size)

@@ -15,7 +15,7 @@ from distcollect.data.arrays import Arrays
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.recorder import keys_of
 from distcollect.policy.actor import Actor, EnvKeys, Rows
-from distcollect.policy.some_rows import acting_rows, bundled, count_rows, pick
+from distcollect.policy.some_rows import acting_rows, bundled, pick
 from distcollect.transport.messages import Answer, Request, SharedWeights, Weights
 from distcollect.transport.pipe import Pipe
 from distcollect.util.seeding import CALL_SEED_BITS
@@ -103,7 +103,7 @@ class ServedActor(Actor):
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         bundle, places = bundled(inputs, rows), None
         if len(rows.idle):
-            acts = acting_rows(self._keys, rows, count_rows(bundle))
+            acts = acting_rows(self._keys, rows)
             acts[0] |= not acts.any()
             bundle, places = pick(bundle, acts), np.where(acts, acts.cumsum() - 1, 0)
         answer, outputs = self._policy.ask_server(self._keys, bundle)
