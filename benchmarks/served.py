@@ -266,19 +266,22 @@ def memory():
         print(f"{workers} workers, inference={inference!r}: {(large - small) / size:.2f} times the weights")
 
 
-def bare_round_trip(count=20_000):
+def bare_round_trip(*, pause, count):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not (pid := os.fork()):
         ours.close()
         while message := theirs.recv(1):
             theirs.send(message)
         os._exit(0)
+    seconds = 0
     with ours, theirs:
-        began = time.perf_counter()
         for _ in range(count):
+            if pause:
+                time.sleep(pause)
+            began = time.perf_counter()
             ours.send(b"+")
             ours.recv(1)
-        seconds = time.perf_counter() - began
+            seconds += time.perf_counter() - began
     os.waitpid(pid, 0)
     return seconds / count
 
@@ -289,22 +292,34 @@ def seconds_for_an_action(collector):
     return (collector.stats()["nodes"][0]["busy_seconds"]["policy"] - before) / frames
 
 
+class Pausing(Uneven):
+    def __init__(self, pause):
+        super().__init__()
+        self.pause = pause
+
+    def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
+        return self.observe(), 0.0, False, False, {}
+
+
 def trip():
-    """What serving adds to one action on CartPole, and the CPU time of an idle server."""
-    envs, policy = [lambda: dc.GymEnv("CartPole-v1")], nn.Linear(4, 2)
-    with (
-        dc.MultiSyncDataCollector(envs, policy, frames_per_batch=5000, inference="node") as served,
-        dc.MultiSyncDataCollector(envs, policy, frames_per_batch=5000) as unserved,
-    ):
-        added, bare = [], []
-        for _ in range(10):
-            added.append(1e6 * (seconds_for_an_action(served) - seconds_for_an_action(unserved)))
-            bare.append(1e6 * bare_round_trip())
-        print(f"it adds {spread(added[1:], 0)} µs, and a bare round trip takes {spread(bare[1:], 0)} µs")
-        server = psutil.Process(served.stats()["servers"][0]["pid"])
-        before = sum(server.cpu_times()[:2])
-        time.sleep(30)
-        print(f"an idle server took {sum(server.cpu_times()[:2]) - before:.2f} s of CPU time in 30 s")
+    """What serving adds to one action, with and without a pause before each, and the CPU time of an idle server."""
+    for pause, count in ((0, 5000), (0.01, 100)):
+        envs, policy = [functools.partial(Pausing, pause)], nn.Linear(TOKENS, 1)
+        with (
+            dc.MultiSyncDataCollector(envs, policy, frames_per_batch=count, inference="node") as served,
+            dc.MultiSyncDataCollector(envs, policy, frames_per_batch=count) as unserved,
+        ):
+            added, bare = [], []
+            for _ in range(10):
+                added.append(1e6 * (seconds_for_an_action(served) - seconds_for_an_action(unserved)))
+                bare.append(1e6 * bare_round_trip(pause=pause, count=count))
+            print(f"pauses of {1e3 * pause:g} ms: it adds {spread(added[1:], 0)} µs; bare {spread(bare[1:], 0)} µs")
+            server = psutil.Process(served.stats()["servers"][0]["pid"])
+            before = sum(server.cpu_times()[:2])
+            time.sleep(20)
+            print(f"then the idle server took {sum(server.cpu_times()[:2]) - before:.2f} s of CPU time in 20 s")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from distcollect.process.hardware import reserve_descriptors
 from distcollect.shipping.generators import OwnGenerators
 from distcollect.transport import pipe
 from distcollect.transport.messages import Answer, Event, Joined, NodeSpec, Request, ServerLoad, SharedWeights
-from distcollect.transport.pipe import Pipe
+from distcollect.transport.pipe import Pipe, Waiter
 from distcollect.transport.weights import open_shared
 from distcollect.util.seeding import seed_call, seed_globals
 from distcollect.worker.policies import make_policy, naming_hooks
@@ -84,8 +84,9 @@ class PolicyServer:
         self._steps: dict[AnyRowsActor, int] = {}
         self._clients: dict[int, _Client] = {}  # by descriptor
         self._waiting: list[_Client] = []
-        self._poller = select.epoll()
-        self._poller.register(door, select.EPOLLIN)
+        self._waiter = Waiter()
+        self._poller = self._waiter.poller
+        self._poller.register(door, select.POLLIN)
         self._meter = _Meter(spec.workers[0].id)
         #: The requests made before this may be what ended the server before this one.
         self._started_at: float | None = time.monotonic()
@@ -140,7 +141,8 @@ class PolicyServer:
         self._report(is_urgent=False)
 
     def close(self) -> None:
-        self._poller.close()
+        for client in list(self._clients.values()):
+            self._drop(client)
 
     def _use(self, version: Version) -> None:
         self._switch.use(version, others={each.version for each in self._clients.values() if each.version})
@@ -167,7 +169,7 @@ class PolicyServer:
         must_look_again, has_signal = True, False
         while must_look_again:
             must_look_again = False
-            for descriptor, _ in self._poller.poll(timeout):
+            for descriptor, _ in self._waiter.wait(timeout) if timeout else self._poller.poll(0):
                 if (client := self._clients.get(descriptor)) is None:
                     self._accept()
                     must_look_again = True
@@ -181,7 +183,7 @@ class PolicyServer:
         reserve_descriptors(needed=pipe.DESCRIPTORS, wanted=256, purpose="a policy server's workers")
         client = _Client(pipe=Pipe.accept(self._door))
         self._clients[client.pipe.socket.fileno()] = client
-        self._poller.register(client.pipe.socket, select.EPOLLIN)
+        self._poller.register(client.pipe.socket, select.POLLIN)
 
     def _hear(self, client: _Client) -> bool:
         """Returns whether its message was a request."""

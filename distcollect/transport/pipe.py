@@ -6,10 +6,12 @@ pair that the node has handed to its processes. So no other account can connect,
 
 from __future__ import annotations
 
+import os
 import pickle
 import select
 import socket
 import struct
+import time
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from distcollect.util.memory import Segment, attach
 #: Where the message's pickle starts and ends. The path of a new segment follows.
 _PLACE = struct.Struct("QQ")
 _LONGEST = 256
+_SHORT_SECONDS = 0.0005
 #: A process that was killed gives up its memory before its sockets, and its files cannot be opened meanwhile.
 _DYING_SECONDS = 30
 #: What one end takes of its process's open files: its socket, its segment, and a mapping of each end's segment.
@@ -42,6 +45,23 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return private(one), private(other)
 
 
+class Waiter:
+    """Waits for sockets. While the waits are short it stays awake, since a CPU that has slept is slow at first."""
+
+    def __init__(self) -> None:
+        self.poller = select.poll()
+        self._was_short = False
+
+    def wait(self, seconds: float | None) -> list[tuple[int, int]]:
+        """The registered descriptors that are ready, each with its events."""
+        ready, short_until = [], time.perf_counter() + _SHORT_SECONDS
+        while self._was_short and not (ready := self.poller.poll(0)) and time.perf_counter() < short_until:
+            os.sched_yield()
+        ready = ready or self.poller.poll(None if seconds is None else 1000 * seconds)
+        self._was_short = time.perf_counter() < short_until
+        return ready
+
+
 class Pipe:
     """The two ends take turns to send. A message counts only once it is whole, so neither can wait on half of one.
 
@@ -50,6 +70,8 @@ class Pipe:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
+        self._waiter = Waiter()
+        self._waiter.poller.register(sock, select.POLLIN)
         self._ours: Segment | None = None
         self._theirs = np.empty(0, np.uint8)
         #: The keys, shapes and dtypes of the last arrays that were sent, and those that were received.
@@ -94,6 +116,10 @@ class Pipe:
     def signal(self) -> None:
         """Send a message without content, which needs no turn."""
         self.socket.send(_PLACE.pack(0, 0), socket.MSG_NOSIGNAL)
+
+    def wait(self) -> None:
+        """Until `receive` would return or raise at once."""
+        self._waiter.wait(None)
 
     def receive(self) -> tuple[tuple[Any, ...], Arrays] | None:
         """A note and its arrays, which are valid until the next `send`. None stands for a signal."""

@@ -70,6 +70,7 @@ class ServedPolicy(WorkersPolicy):
             self._has_weights, self._its_keys = True, keys
             try:
                 self._pipe.send(request, bundle)
+                self._pipe.wait()
                 answer = self._pipe.receive()
             except ConnectionError:
                 self._pipe.socket.close()
