@@ -16,7 +16,6 @@ from torch import nn
 from distcollect.collectors.plan import Plan
 from distcollect.collectors.requeue import RequeueOnSignal
 from distcollect.learner.run import OutOfTasks, TimedOut, close_when_dropped
-from distcollect.loop.random_actions import RandomPolicy
 from distcollect.util import checks
 
 Self = TypeVar("Self", bound="BaseCollector")
@@ -43,8 +42,7 @@ class BaseCollector:
         self.trajs_per_batch: int | None = options.trajs_per_batch
         self.total_frames: int = -1 if self._run.total_frames is None else self._run.total_frames
         self.run_dir: Path | None = self._run.folder
-        acts_randomly = options.policy_factory is None and isinstance(options.policy, RandomPolicy | None)
-        self._pushes_change_nothing = self._run.versions.are_empty and not acts_randomly
+        self._pushes_change_nothing = self._run.versions.are_empty and not options.acts_randomly
 
     @property
     def num_workers(self) -> int:

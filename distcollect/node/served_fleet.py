@@ -106,6 +106,8 @@ class ServedFleet(Fleet):
             known = len(self._servers)
             for spec in specs:
                 self._assign(spec)
+            for server in self._servers:
+                self._report(server)
         first_specs = {self._server_of[spec.workers[0].id]: spec for spec in reversed(specs)}
         if new := [first_specs[server] for server in self._servers[known:]]:
             self._fleet_of_servers.add([_spec_of_server(spec) for spec in new])

@@ -64,8 +64,7 @@ class BusyWorkers:
         self._latest[busy.worker, busy.is_server] = busy, time.monotonic() - busy.seconds
 
     def lose(self, workers: Collection[int]) -> None:
-        for worker in workers:
-            self._latest.pop((worker, False), None)
+        self._latest = {key: each for key, each in self._latest.items() if key[0] not in workers}
 
     def describe(self, tasks_of: Callable[[Collection[int]], str]) -> str:
         """Sentences to append, on the longest calls and on an episode that goes on. `tasks_of` describes workers'."""

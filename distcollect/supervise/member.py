@@ -8,7 +8,7 @@ from typing import Literal
 
 from distcollect.launch.base import Job
 from distcollect.supervise.vocabulary import LaunchId
-from distcollect.transport.messages import Hello, Joined, Leaving
+from distcollect.transport.messages import Hello, Joined, Leaving, ServerReport
 
 #: An incarnation passes through these in order: it waits in the queue, its job runs but has not connected, it
 #: builds its envs, and a worker of it has joined. "stopped" is for a member that the supervisor has given up on.
@@ -45,6 +45,8 @@ class Incarnation:
     hello: Hello | None = None
     #: Its workers that are ready for credits, with the message in which each said so.
     joined: dict[int, Joined] = field(default_factory=dict)
+    #: The latest report on each of its policy servers, by device.
+    servers: dict[str, ServerReport] = field(default_factory=dict)
     #: Whether all its workers have been ready at once.
     was_ready: bool = False
     #: Its workers whose present process has had a fragment used.

@@ -225,8 +225,9 @@ class Supervisor:
             case Notice():
                 notice = replace(message, text=f"{member.describe(incarnation)}: {message.text}")
                 self._actions.append(v.Report(event=notice))
-            case ServerReport() if incarnation is member.current:
-                self._actions.append(v.Report(event=message))
+            case ServerReport():
+                incarnation.servers[message.device] = message
+                self._actions += [v.Report(event=message)] if incarnation is member.current else []
             case Retiring():
                 self._on_time_limit_warning(member, incarnation)
             case Lost():
@@ -390,7 +391,9 @@ class Supervisor:
             successor.created_at, successor.submit_at, successor.refusal = self._now, self._now + 1, ""
         if successor.is_connected:
             self._actions.append(v.Route(id=successor.id))
-            self._actions += [v.Report(event=joined) for joined in successor.joined.values()]
+            self._actions += [
+                v.Report(event=each) for each in (*successor.servers.values(), *successor.joined.values())
+            ]
 
     def _on_worker_lost(self, member: Member, incarnation: Incarnation, lost: Lost) -> None:
         """A node has lost one of its workers, and replaces it by itself."""

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import distcollect as dc
+from distcollect.supervise.handover import HandoverClock
 from tests.episode_fakes import WORKER_ID, column
 from tests.fakes import Const, Count, echo
 from tests.helpers import alive, collect, collector, episode_collector, sampled, until, values, workers_alive
@@ -38,7 +39,9 @@ class Gunner(threading.Thread):
         self.running, self.shots, self.victims = running, shots, []
 
     def new_server(self):
-        return next((each["pid"] for each in self.running.stats()["servers"] if each["pid"] not in self.victims), None)
+        return next(
+            (each["pid"] for each in self.running.stats()["servers"] if each["pid"] not in (None, *self.victims)), None
+        )
 
     def run(self):
         draws = random.Random(0)
@@ -181,3 +184,14 @@ def test_a_killed_node_takes_its_server_along_and_gets_a_new_one():
         running.update_policy_weights_({"weight": torch.tensor([2.0])})
         assert values(next(running), "action") == [2, 2]
         assert psutil.pid_exists(running.stats()["servers"][0]["pid"])
+
+
+def test_a_successor_comes_with_a_server_of_its_own(monkeypatch):
+    with collector("dist-sync", [Count], Const(1.0), frames=2, **SERVED) as running:
+        next(running)
+        before = running.stats()["servers"][0]["pid"]
+        monkeypatch.setattr(HandoverClock, "is_still_needed", lambda self, incarnation, now: True)
+        monkeypatch.setattr(HandoverClock, "is_due", lambda self, incarnation, now: incarnation.id.incarnation == 0)
+        after = until(lambda: (pid := running.stats()["servers"][0]["pid"]) != before and pid)
+        until(lambda: not alive(before))
+        assert alive(after) and values(next(running), "action") == [1, 1]
