@@ -17,8 +17,7 @@ from distcollect.node.in_process import InProcessPool
 from distcollect.node.served_fleet import ServedFleet
 from distcollect.process.hardware import parse_device, require_device
 from distcollect.supervise.fleet import Fleet
-from distcollect.transport.messages import Event, Failed, LinkSpec
-from distcollect.util.errors import WorkerError
+from distcollect.transport.messages import Event, LinkSpec
 
 
 class InProcessPlan(Plan):
@@ -56,10 +55,8 @@ class LocalPlan(Plan):
         )
 
     def make_pool(self, emit: Callable[[Event], None], *, defers_blame: bool) -> Fleet:
-        def give_up(reason: str) -> None:
-            emit(Failed(error=WorkerError, message=reason, stage="user code"))
-
-        return (functools.partial(ServedFleet, give_up=give_up) if self.collect.is_served else Fleet)(
+        served = functools.partial(ServedFleet, max_server_restarts=self.workers.max_restarts)
+        return (served if self.collect.is_served else Fleet)(
             launcher=LocalLauncher(None),
             emit=emit,
             of_workers=True,

@@ -112,7 +112,10 @@ def to_rows(key: Key, value: Any, batch_size: Shape) -> np.ndarray:
     array = to_array(value)
     ndim = len(batch_size)
     if array.shape[:ndim] != batch_size:
-        raise ValueError(f"{format_key(key)} has shape {list(array.shape)}, but the batch size is {list(batch_size)}")
+        raise ValueError(
+            f"{format_key(key)} has shape {list(array.shape)}, but the batch size is {list(batch_size)}: "
+            "each entry needs those dimensions first, even if they are of size 1"
+        )
     return array if ndim == 1 else array.reshape(math.prod(batch_size), *array.shape[ndim:])
 
 

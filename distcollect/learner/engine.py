@@ -145,7 +145,7 @@ class Engine:
 
     def _naming_tasks(self, failure: Failed) -> Failed:
         of_node = () if failure.node is None else self._topology.workers_of(failure.node)
-        tasks = self._batches.describe_work(of_node if failure.worker is None else [failure.worker])
+        tasks = self._batches.describe_work(failure.served or (of_node if failure.worker is None else [failure.worker]))
         return replace(failure, message=f"{failure.message}\nIt was running {tasks}") if tasks else failure
 
     def _receive(self, fragments: list[Fragment]) -> None:

@@ -140,7 +140,11 @@ class _Leaf:
             raise ValueError(f"{format_key(self.key)} holds NaN among the scores for env {row}: {scores[row].tolist()}")
 
     def _refusal(self, action: np.ndarray, given: tuple[int, ...], rule: str) -> ValueError:
-        return ValueError(f"{format_key(self.key)} must {rule}, but has shape {list(given)} and dtype {action.dtype}")
+        is_chunk = len(given) > 1 and (given[1:] == self.shape or self._are_scores(given[1:]))
+        return ValueError(
+            f"{format_key(self.key)} must {rule}, but has shape {list(given)} and dtype {action.dtype}"
+            + (": if these are the actions of several steps, pass action_chunk" if is_chunk else "")
+        )
 
 
 def refuse_nan_actions(schema: Schema, recorded: Arrays) -> None:

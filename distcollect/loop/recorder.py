@@ -162,7 +162,10 @@ class Recorder:
     def _record(self, tape: Tape, t: int, written: Arrays, inputs: Arrays) -> Any:
         """Store what the policy wrote, and return the decoded actions."""
         if self._decode is None:
-            self._decode = self._env.decode.bind(written, self.rows.idle)
+            try:
+                self._decode = self._env.decode.bind(written, self.rows.idle)
+            except ValueError as error:
+                raise ValueError(f"{error}{self._actor.explain_misfit()}") from None
             self._allocate(tape, written, inputs)
             self._env.decode(written, 1, self.rows.idle)  # an action that is recurrent state too is no output any more
         self._store(t, written)

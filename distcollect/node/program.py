@@ -272,8 +272,10 @@ class _Node:
                 return PolicyServer(spec, self._door, self._emit)
             return Worker(spec, self._emit, self._channel.link.allocate, door=self._door)
         self._launcher = LocalLauncher(None)
-        served = functools.partial(ServedFleet, give_up=lambda reason: self._bundler.emit(Leaving(reason=reason)))
-        fleet = (Fleet if spec.serving is None else served)(
+        make_fleet: Callable[..., Fleet] = Fleet
+        if spec.serving is not None:
+            make_fleet = functools.partial(ServedFleet, max_server_restarts=spec.serving.max_restarts)
+        fleet = make_fleet(
             launcher=self._launcher,
             emit=self._bundler.emit,
             of_workers=True,
@@ -301,6 +303,8 @@ class _Node:
         if isinstance(event, Failed) and self._was_warned:
             # The warning goes to every process of the job, and kills an env's own programs.
             event = Leaving(reason=TIME_LIMIT_WARNING, planned=True)
+        elif isinstance(event, Failed) and event.served and not event.traceback and event.error is WorkerError:
+            event = Leaving(reason=event.message)  # its server keeps dying, and may fare better on another host
         self._watch.pause()
         try:
             self._pass_on_warnings()

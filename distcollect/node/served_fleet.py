@@ -45,14 +45,11 @@ class _Server:
 
     report: ServerReport
     admission: Admission
-    max_restarts: int
     #: The workers' end, and the server's.
     door: tuple[socket.socket, socket.socket] = field(default_factory=socket_pair)
     #: Its workers that were ready before it first was. None after that.
     early: dict[int, Joined] | None = field(default_factory=dict)
     built_policy: BuiltPolicy | None = None
-    #: How often it has been lost since one was last of use.
-    losses: int = 0
 
 
 class ServedFleet(Fleet):
@@ -64,7 +61,7 @@ class ServedFleet(Fleet):
     Args:
         launcher: That of the workers.
         emit: Gets the workers' events, and the servers' reports, notices and failures.
-        give_up: Gets the reason, if a server has been lost more often than `max_restarts` allows.
+        max_server_restarts: How often a server may be lost before it has answered the requests that were waiting.
         startup_timeout: See `Supervisor`.
         **options: The other arguments of `Fleet`, for the workers.
     """
@@ -74,11 +71,11 @@ class ServedFleet(Fleet):
         *,
         launcher: LocalLauncher,
         emit: Callable[[Event], None],
-        give_up: Callable[[str], None],
+        max_server_restarts: int,
         startup_timeout: float,
         **options: Any,
     ) -> None:
-        self._emit_up, self._give_up = emit, give_up
+        self._emit_up = emit
         self._servers: list[_Server] = []  # by member of their fleet
         self._server_of: dict[int, _Server] = {}  # by worker, in the order of the members
         self._newest: SharedWeights | None = None
@@ -96,7 +93,7 @@ class ServedFleet(Fleet):
                 launcher=servers_launcher,
                 emit=self._on_event_of_server,
                 of_workers=True,
-                max_restarts=None,
+                max_restarts=max_server_restarts,
                 startup_timeout=startup_timeout,
             )
             on_failure.pop_all()
@@ -120,9 +117,7 @@ class ServedFleet(Fleet):
         if (server := next((each for each in self._servers if each.report.device == device), None)) is None:
             admission = Admission(newer_will_do=serving.newer_will_do)
             report = ServerReport(workers=(), device=device)
-            self._servers.append(
-                server := _Server(report=report, admission=admission, max_restarts=serving.max_restarts)
-            )
+            self._servers.append(server := _Server(report=report, admission=admission))
         server.report = replace(server.report, workers=(*server.report.workers, worker.id))
         self._server_of[worker.id] = server
 
@@ -201,14 +196,15 @@ class ServedFleet(Fleet):
                 self._on_server_ready(self._server_of[event.worker], event.built_policy)
             case ServerLoad():
                 server = self._server_of[event.worker]
-                server.losses = 0
+                self._fleet_of_servers.confirm([event.worker])
                 self._report(server, load=server.report.load.plus(event))
             case Lost():
                 self._on_server_lost(self._server_of[event.workers[0]], event)
             case Busy():
                 self._emit_up(replace(event, is_server=True))
             case Failed():  # no one worker is to blame
-                self._emit_up(replace(event, node=None, worker=None))
+                served = () if event.worker is None else self._server_of[event.worker].report.workers
+                self._emit_up(replace(event, node=None, worker=None, served=served))
             case Notice() | LearnedLimits():
                 self._emit_up(event)
 
@@ -224,10 +220,6 @@ class ServedFleet(Fleet):
                 self._report_ready(server, joined)
 
     def _on_server_lost(self, server: _Server, lost: Lost) -> None:
-        server.losses += 1
-        if server.losses > server.max_restarts:
-            self._give_up(f"{lost.reason}, and max_restarts={server.max_restarts} is spent")
-            return
         self._emit_up(Busy(worker=lost.workers[0], is_server=True))
         self._emit_up(Notice(text=f"{lost.reason}; replacing it"))
         self._report(server, state="lost", pid=None, restarts=server.report.restarts + 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import pickle
 import select
 import socket
@@ -16,9 +15,10 @@ import numpy as np
 import torch
 from tensordict.nn import set_interaction_type
 
-from distcollect.data.arrays import Arrays, own_copy
+from distcollect.data.arrays import Arrays
 from distcollect.policy.actor import EnvKeys
-from distcollect.policy.sharing import Call, SharingCheck, refuse_batch_statistics
+from distcollect.policy.memory_check import MemoryCheck, act_on_a_copy
+from distcollect.policy.row_check import RowCheck, refuse_batch_statistics
 from distcollect.policy.some_rows import AnyRowsActor, count_rows, unbundled
 from distcollect.policy.switching import Version, VersionSwitch
 from distcollect.process.hardware import reserve_descriptors
@@ -76,7 +76,8 @@ class PolicyServer:
         self._policy.__enter__()
         set_interaction_type(spec.options.exploration).__enter__()
         self._switch = VersionSwitch(self._policy, device=self._device, in_eval_mode=spec.options.in_eval_mode)
-        self._check = SharingCheck(self._policy, device=self._device)
+        self._memory_check = MemoryCheck(self._policy, device=self._device, setting="inference='node'")
+        self._row_check = RowCheck(self._policy, device=self._device)
         self._generators = OwnGenerators(None, seed=0)
         #: Requests can share a call only if their envs have equal keys, and their rows equal shapes and dtypes.
         self._actors: list[tuple[EnvKeys, list[Any], AnyRowsActor]] = []
@@ -114,7 +115,7 @@ class PolicyServer:
         """Call the policy, and answer each request."""
         began, clients = time.perf_counter(), inference.clients
         oldest = clients[0]
-        assert oldest.actor is not None and oldest.version is not None and oldest.keys is not None
+        assert oldest.actor is not None and oldest.version is not None
         if oldest.version is not self._switch.version:
             self._use(oldest.version)
         if len(clients) == 1:  # the policy may keep its inputs, so it never gets the worker's memory
@@ -122,11 +123,7 @@ class PolicyServer:
         else:
             bundle = {key: np.concatenate([each.bundle[key] for each in clients]) for key in oldest.bundle}
         try:
-            if self._check.is_due(count_rows(bundle)):
-                act = functools.partial(self._call_anew, oldest.actor, seed=oldest.seed)
-                outputs = self._check.watch(Call(act=act, bundle=bundle, actions=oldest.keys.actions))
-            else:
-                outputs = self._call(oldest.actor, bundle, oldest.seed)
+            outputs = self._checked_call(oldest.actor, bundle, oldest.seed)
         except BaseException:
             with naming_hooks(self._policy):
                 raise
@@ -149,18 +146,28 @@ class PolicyServer:
         refuse_batch_statistics(self._policy)
         self._steps.clear()
 
-    def _call(self, actor: AnyRowsActor, bundle: Arrays, seed: int) -> Arrays:
+    def _checked_call(self, actor: AnyRowsActor, bundle: Arrays, seed: int) -> Arrays:
+        must_watch, must_check_rows = self._memory_check.is_due(), self._row_check.is_due(count_rows(bundle))
+        if not (must_watch or must_check_rows):
+            self._prepare(seed)
+            self._steps[actor] = step = self._steps.get(actor, -1) + 1
+            return actor.act(*unbundled(bundle, step=step))
+
+        def call(bundle: Arrays = bundle, seed: int = seed) -> Arrays:
+            self._generators = OwnGenerators(self._policy.everything(), seed=0)  # it may have made more
+            self._prepare(seed)
+            return act_on_a_copy(actor, bundle)
+
+        outputs = self._memory_check.watch(call) if must_watch else call()
+        if must_check_rows:
+            self._row_check.check(call, bundle)
+        return outputs
+
+    def _prepare(self, seed: int) -> None:
         seed_call(seed, self._device)
         self._generators.seed_for_good(seed)
         if torch.is_grad_enabled():
             torch.set_grad_enabled(False)
-        self._steps[actor] = step = self._steps.get(actor, -1) + 1
-        return actor.act(*unbundled(bundle, step=step))
-
-    def _call_anew(self, actor: AnyRowsActor, bundle: Arrays, seed: int) -> Arrays:
-        """A call that leaves `bundle` as it is, and finds the generators that the policy has made meanwhile."""
-        self._generators = OwnGenerators(self._policy.everything(), seed=0)
-        return self._call(actor, {key: own_copy(each) for key, each in bundle.items()}, seed)
 
     # The workers.
 

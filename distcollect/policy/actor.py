@@ -85,6 +85,10 @@ class Actor:
         """The actor may edit the inputs. The outputs are valid until its next call."""
         raise NotImplementedError
 
+    def explain_misfit(self) -> str:
+        """What to add to the error if the env cannot take the actions of its first call."""
+        return ""
+
     def trial(self) -> contextlib.AbstractContextManager[None]:
         """A context for calls whose actions are not played. They leave no trace in the policy."""
         return contextlib.nullcontext()

@@ -28,9 +28,18 @@ class ChunkedActor(Actor):
         #: How many actions of each row's chunk have been played.
         self._played = np.empty(0, np.int64)
         self._version: int | None = None
+        #: The shape of each action for one env, as the policy wrote it.
+        self._shapes: dict[Key, list[int]] = {}
 
     def trial(self) -> contextlib.AbstractContextManager[None]:
         return self._actor.trial()
+
+    def explain_misfit(self) -> str:
+        written = " and ".join(f"{format_key(key)} with shape {shape}" for key, shape in self._shapes.items())
+        advice = (
+            f". That is one step of a chunk: with action_chunk each env needs [horizon, *action], and got {written}"
+        )
+        return advice if written else ""
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         for key in (self._outputs.keys() & inputs.keys()).difference(self._keys.state):
@@ -69,7 +78,7 @@ class ChunkedActor(Actor):
 
     def _chunk(self, key: Key, actions: np.ndarray) -> np.ndarray:
         """[rows, length, ...]. The policy writes the horizon after all batch dimensions, those of agents too."""
-        axis = 1 + self._keys.actions[key]
+        axis, self._shapes[key] = 1 + self._keys.actions[key], list(actions.shape[1:])
         horizon = actions.shape[axis] if actions.ndim > axis else 0
         if horizon < self._length:
             raise ValueError(

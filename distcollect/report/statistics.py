@@ -72,6 +72,7 @@ class Statistics:
             }
             for node, row in enumerate(node_rows)
         ]
+        is_closed = all(node["state"] == "stopped" for node in nodes)
         return {
             "frames": frames,
             "frames_per_second": self._rate(sum(node["frames"] for node in nodes)),
@@ -84,23 +85,21 @@ class Statistics:
             "episode_returns": list(self._log.returns),
             "episode_lengths": list(self._log.lengths),
             "nodes": nodes,
-            "servers": [self._server_row(server, nodes) for server in servers],
+            "servers": [self._server_row(server, is_closed=is_closed) for server in servers],
         }
 
-    def _server_row(self, server: ServerReport, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    def _server_row(self, server: ServerReport, *, is_closed: bool) -> dict[str, Any]:
         """A server has no timer, so with many workers it is seldom idle, even if they hardly wait for it."""
         load, numbers = server.load, {self._node_of(worker) for worker in server.workers}
-        states = {nodes[number]["state"] for number in numbers if number < len(nodes)}
         spent = (self._busy_seconds.get(number, _NOT_BUSY) for number in numbers)
         env, policy, packing = map(sum, zip(*spent, strict=True))
         busy_share = load.busy_seconds / load.seconds if load.seconds else 0.0
-        is_gone = not states & {"running", "building"}
         return {
             "node": min(numbers),
             "device": server.device,
             "workers": list(server.workers),
-            "pid": None if is_gone else server.pid,
-            "state": ("stopped" if "stopped" in states else "lost") if is_gone else server.state,
+            "pid": server.pid,
+            "state": "stopped" if is_closed else server.state,
             "restarts": server.restarts,
             "calls": load.calls,
             "mean_rows": load.rows / load.calls if load.calls else 0.0,

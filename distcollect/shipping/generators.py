@@ -17,7 +17,7 @@ import torch
 
 from distcollect.compat.others import give_space_a_generator
 from distcollect.shipping.pickling import GLOBAL_GENERATORS, Walk
-from distcollect.util.seeding import spawn_seeds
+from distcollect.util.seeding import global_states, set_global_states, spawn_seeds
 
 Factory = Callable[[], Any]
 #: A numpy `Generator` keeps all its state in a `BitGenerator`.
@@ -53,6 +53,19 @@ class OwnGenerators:
             _set_state(generator, state)
 
     __enter__ = __exit__ = _swap
+
+
+def rewinder(thing: Any, device: torch.device) -> Callable[[], None]:
+    """What puts the global generators, and those that `thing` carries, back to where they stand now."""
+    of_globals = global_states(device)
+    states = [(each, _state(each)) for each in _PolicyWalk(thing).generators.values()]
+
+    def rewind() -> None:
+        set_global_states(of_globals)
+        for generator, state in states:
+            _set_state(generator, state)
+
+    return rewind
 
 
 class GeneratorWalk(Walk):

@@ -377,6 +377,8 @@ class Supervisor:
             host_loss=self._host_loss(incarnation, why, worker=None) if self._defers_blame_for(member) else None,
         )
         self._actions.append(v.Report(event=lost))
+        for server in incarnation.servers.values():
+            self._actions.append(v.Report(event=replace(server, state="lost", pid=None, built_policy=None)))
         if successor is not None:
             self._promote(member, successor)
             return
@@ -391,9 +393,8 @@ class Supervisor:
             successor.created_at, successor.submit_at, successor.refusal = self._now, self._now + 1, ""
         if successor.is_connected:
             self._actions.append(v.Route(id=successor.id))
-            self._actions += [
-                v.Report(event=each) for each in (*successor.servers.values(), *successor.joined.values())
-            ]
+            self._actions += [v.Report(event=server) for server in successor.servers.values()]
+            self._actions += [v.Report(event=joined) for joined in successor.joined.values()]
 
     def _on_worker_lost(self, member: Member, incarnation: Incarnation, lost: Lost) -> None:
         """A node has lost one of its workers, and replaces it by itself."""

@@ -417,6 +417,8 @@ class Failed:
     traceback: str | None = None
     log: Path | None = None
     log_tail: str = ""
+    #: If a policy server has failed, its workers.
+    served: tuple[int, ...] = ()
 
     def exception(self) -> Exception:
         """What the user's call raises."""

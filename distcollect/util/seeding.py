@@ -73,10 +73,23 @@ def seed_call(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed_all(seed >> 32)
 
 
-def generator_states(device: torch.device) -> bytes:
+def global_states(device: torch.device) -> tuple[Any, ...]:
+    of_gpus = torch.cuda.get_rng_state_all() if _uses_cuda(device) else []
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), of_gpus
+
+
+def set_global_states(states: tuple[Any, ...]) -> None:
+    for_python, for_numpy, for_torch, for_gpus = states
+    random.setstate(for_python)
+    np.random.set_state(for_numpy)
+    torch.set_rng_state(for_torch)
+    torch.cuda.set_rng_state_all(for_gpus)
+
+
+def global_fingerprint(device: torch.device) -> bytes:
     """Equal at two moments only if the global generators stand at the same places."""
-    of_torch = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if _uses_cuda(device) else [])]
-    return pickle.dumps((random.getstate(), np.random.get_state(), [each.numpy() for each in of_torch]))
+    for_python, for_numpy, for_torch, for_gpus = global_states(device)
+    return pickle.dumps((for_python, for_numpy, [each.numpy() for each in (for_torch, *for_gpus)]))
 
 
 class PrivateGenerators:
@@ -84,17 +97,10 @@ class PrivateGenerators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._set_aside = self._current()
-
-    def _current(self) -> tuple[Any, ...]:
-        of_gpus = torch.cuda.get_rng_state_all() if _uses_cuda(self._device) else []
-        return random.getstate(), np.random.get_state(), torch.get_rng_state(), of_gpus
+        self._set_aside = global_states(device)
 
     def _swap(self, *_: object) -> None:
-        (for_python, for_numpy, for_torch, for_gpus), self._set_aside = self._set_aside, self._current()
-        random.setstate(for_python)
-        np.random.set_state(for_numpy)
-        torch.set_rng_state(for_torch)
-        torch.cuda.set_rng_state_all(for_gpus)
+        states, self._set_aside = self._set_aside, global_states(self._device)
+        set_global_states(states)
 
     __enter__ = __exit__ = _swap

@@ -16,6 +16,7 @@ from distcollect.loop.recorder import choose_actor, keys_of
 from distcollect.policy.acting import ActingPolicy, PolicyFactory
 from distcollect.policy.actor import Actor
 from distcollect.policy.local_actor import LocalActor
+from distcollect.policy.memory_check import CheckedActor
 from distcollect.policy.networks import hook_that_raised
 from distcollect.policy.some_rows import AnyRowsActor
 from distcollect.policy.supply import BuiltPolicy
@@ -108,7 +109,8 @@ class OwnPolicy(WorkersPolicy):
         actor = choose_actor(env, policy, device=self.device, pushed=pushed)
         if isinstance(actor, LocalActor) and self._options.action_chunk and env.batch_size:
             assert policy is not None
-            return AnyRowsActor(policy, keys=keys_of(env), device=self.device, pushed=pushed, most_rows=env.rows)
+            on_any = AnyRowsActor(policy, keys=keys_of(env), device=self.device, pushed=pushed, most_rows=env.rows)
+            return CheckedActor(on_any, self._copy, device=self.device) if env.rows > 1 else on_any
         return actor
 
     def generators(self, seed: int) -> Generators:

@@ -130,12 +130,12 @@ def test_an_input_that_always_ends_the_server_spends_its_restarts_though_it_serv
     envs, options = layout(kind, lambda: Count(3 if is_first("has-poison") else 2), 2)
     if kind == "dist-sync":  # the node is replaced, and every later env has that input too
         envs = [Count]
-    with pytest.raises(dc.WorkerError, match=r"policy server on cpu .*exit code 7.*max_restarts=1 is spent"):
+    with pytest.raises(dc.WorkerError, match=r"(?s)policy server on cpu .*max_restarts=1 is spent.*exit code 7"):
         collect(kind, envs, policy, frames=1000, max_restarts=1, max_inference_rows=1, **options)
 
 
 def test_a_server_that_cannot_start_spends_its_restarts():
-    with pytest.raises(dc.WorkerError, match=r"policy server on cpu .*exit code 3.*max_restarts=1 is spent"):
+    with pytest.raises(dc.WorkerError, match=r"(?s)policy server on cpu .*max_restarts=1 is spent.*exit code 3"):
         collect("multi-sync", Count, policy_factory=lambda: os._exit(3), frames=2, max_restarts=1, **SERVED)
 
 
@@ -152,6 +152,12 @@ def test_a_stuck_call_costs_the_server_and_not_its_workers(kind, caplog):
         assert set(values(next(running), "action")) == {1, 2, 3}
         assert running.call_env("pid") == workers and running.stats()["restarts"] == 1
     assert "the policy server on cpu" in caplog.text and "stuck in a call of the policy at " in caplog.text
+
+
+def test_the_tasks_that_were_waiting_are_named_and_no_further_server_is_started(capfd):
+    with pytest.raises(dc.WorkerError, match=r"(?s)max_restarts=0 is spent.*It was running .*task 0"):
+        next(episode_collector("multi-sync", [Drift], lambda td: os._exit(1), episodes=1, max_restarts=0, **SERVED))
+    assert "cannot join" not in capfd.readouterr().err
 
 
 def test_a_slow_first_call_is_no_freeze():

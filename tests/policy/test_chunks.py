@@ -117,7 +117,7 @@ def test_a_first_state_of_the_policys_own_and_state_of_the_envs(kind, options):
         (lambda td: td.set("action", torch.zeros(td.shape)), "action_chunk=4, but .* has no horizon"),
         (
             lambda td: td.set("action", torch.zeros(*td.shape, 4, 2)),
-            r"'action' must have shape \[1\], but has shape \[2",
+            r"'action' must have shape \[1\], but has shape \[2\].*got 'action' with shape \[4, 2\]",
         ),
     ],
 )
@@ -136,6 +136,11 @@ def test_other_outputs_must_keep_their_form(later, message):
 
     with pytest.raises(dc.WorkerError, match=message):
         collect("in-process", Count, policy, frames=3, action_chunk=2)
+
+
+def test_a_chunk_without_the_argument_names_it():
+    with pytest.raises(dc.WorkerError, match=r"has shape \[3, 1\] .* pass action_chunk"):
+        collect("in-process", Count, Ramp(), frames=2)
 
 
 def test_arguments_that_cannot_work_are_refused_at_once():

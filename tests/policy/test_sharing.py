@@ -4,14 +4,16 @@ import collections
 import itertools
 import time
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
 import distcollect as dc
+from distcollect.policy.memory_check import MemoryCheck
 from tests.fakes import Count, cartpole
-from tests.helpers import collect, collector, values
-from tests.served_fakes import SERVED, Drift
+from tests.helpers import assert_equal, collect, collector, episode_collector, values
+from tests.served_fakes import SERVED, Drift, tasks
 
 
 class Queue(torch.nn.Module):
@@ -127,7 +129,11 @@ def draws_by_need(td):
     td["action"] = torch.rand(*td.shape, 2)
 
 
-@pytest.mark.parametrize("policy", [unseeded, draws_by_need])
+def beta(td):
+    td["action"] = torch.distributions.Beta(td["observation"][:, :2].abs() + 0.1, 1).sample()
+
+
+@pytest.mark.parametrize("policy", [unseeded, draws_by_need, beta])
 def test_noise_is_not_taken_for_that(policy):
     [batch] = collect("multi-sync", [dc.SerialEnv(4, Drift)], policy, frames=80, **SERVED)
     assert len(batch["action"].unique()) > 150
@@ -145,3 +151,78 @@ def test_batch_norm_is_refused_unless_it_uses_running_statistics():
     policy[0] = torch.nn.BatchNorm1d(4, track_running_stats=False).eval()
     with pytest.raises(dc.WorkerError, match="track_running_stats=False"):
         collect("multi-sync", cartpole, policy, frames=2, **SERVED)
+
+
+def sampled_after_a_softmax(td):
+    distribution = torch.distributions.Categorical(probs=td["observation"].softmax(0))
+    td["index"] = distribution.sample()
+    td["action"], td["action_log_prob"] = torch.zeros(*td.shape, 2), distribution.log_prob(td["index"])
+
+
+def first_goal(td):
+    td["action"] = td["observation"][:, :2] + td["goal"].reshape(-1)[0]
+
+
+def first_instruction(td):
+    td["action"] = td["observation"][:, :2] + len(td["instruction"][0])
+
+
+def normalised_beside_text(td):
+    td["action"] = td["observation"][:, :2] / td["observation"].norm()
+
+
+@pytest.mark.parametrize("policy", [sampled_after_a_softmax, first_goal, first_instruction, normalised_beside_text])
+def test_so_is_any_output_that_comes_from_other_rows(policy):
+    given = [{"goal": float(each), "instruction": "go " * each} for each in range(8)]
+    envs = [dc.SerialEnv(4, Drift)]
+    with pytest.raises(dc.WorkerError, match="for one row depends on the other rows"):
+        next(episode_collector("multi-sync", envs, policy, episodes=8, tasks=given, seed=0, **SERVED))
+
+
+def test_text_may_be_padded_to_the_longest():
+    def policy(td):
+        td["action"] = torch.full((*td.shape, 2), float(max(map(len, td["instruction"]))))
+
+    given, envs = tasks(8), [dc.SerialEnv(4, Drift)]
+    with episode_collector("multi-sync", envs, policy, episodes=8, tasks=given, **SERVED) as running:
+        assert (next(running)["action"][:, 0] == 9).all()
+
+
+class RarelyShows(torch.nn.Module):
+    """Its last observation changes its discrete action in about one call of ten."""
+
+    last = 0.0
+
+    def forward(self, observation):
+        action, self.last = (observation[:, 2] + self.last / 5 > 0).long(), observation[0, 2].item()
+        return action
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_memory_that_seldom_changes_a_discrete_action_is_found(seed):
+    def env():
+        return gymnasium.wrappers.TransformAction(Drift(), lambda _: np.zeros(2), gymnasium.spaces.Discrete(2))
+
+    with pytest.raises(dc.WorkerError, match=r"remembers earlier calls in \['last'\]"):
+        collect("multi-sync", [env], RarelyShows(), frames=1000, seed=seed, **SERVED)
+
+
+class InChunks(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.noise = inner, np.random.default_rng()
+
+    def forward(self, observation):
+        return self.inner(observation)[..., None, :] + torch.tensor(self.noise.random((2, 1))) / 4
+
+
+def test_chunks_for_several_envs_of_one_worker_refuse_memory_too_and_the_check_leaves_no_trace(monkeypatch):
+    def run(policy, factory=lambda: dc.SerialEnv(2, [lambda: Count(3), lambda: Count(4)])):
+        return collect("in-process", factory, InChunks(policy), frames=40, action_chunk=2, seed=0)[0]
+
+    with pytest.raises(dc.WorkerError, match=r"remembers earlier calls in \['inner.total'\]"):
+        run(Hidden())
+    assert run(Hidden(), Count)["action"].max() > 10  # a single env keeps its one row
+    checked = run(Harmless())
+    monkeypatch.setattr(MemoryCheck, "is_due", lambda self: False)
+    assert_equal(checked, run(Harmless()))
