@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from distcollect.data import plain
-from distcollect.data.arrays import Arrays, Key, own_copy, same_values, to_tensor
+from distcollect.data.arrays import Arrays, own_copy, same_values, to_tensor
 from distcollect.policy.acting import ActingPolicy
 from distcollect.policy.actor import Actor, Rows
 from distcollect.policy.entries import Path
@@ -86,7 +86,9 @@ class MemoryCheck:
             for other in self._earlier or [call]:
                 other()
                 again = call()
-                if again.keys() != outputs.keys() or different_keys(outputs, again, is_exact=self._is_exact):
+                if again.keys() != outputs.keys() or not all(
+                    self._are_equal(outputs[key], again[key]) for key in again
+                ):
                     raise ValueError(
                         f"the policy remembers earlier calls in {some_names(self._changed)}: it gave other outputs for "
                         f"the same input. With {self._setting} each call has other rows, which that would mix up. Keep "
@@ -94,6 +96,11 @@ class MemoryCheck:
                         "schedule from the script, and call eval() on a layer that updates itself"
                     )
         return outputs
+
+    def _are_equal(self, one: np.ndarray, other: np.ndarray) -> bool:
+        if self._is_exact or one.dtype.hasobject or one.shape != other.shape:
+            return same_values(one, other)
+        return not difference(one, other).any()
 
     def _state(self) -> dict[Path, Hashable]:
         parts = Parts(self._policy.policy)
@@ -139,17 +146,11 @@ class CheckedActor(Actor):
         return outputs
 
 
-def different_keys(outputs: Arrays, others: Arrays, *, is_exact: bool) -> set[Key]:
-    """The keys of `outputs` under which `others` has other values."""
-
-    def are_equal(one: np.ndarray, other: np.ndarray) -> bool:
-        if is_exact or one.dtype.kind not in "fV" or one.shape != other.shape or not one.size:
-            return same_values(one, other)
-        ours, theirs = to_tensor(one), to_tensor(other)
-        largest = ours.nan_to_num(0, 0, 0).abs().max().item()
-        return torch.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * largest + 1e-6, equal_nan=True)
-
-    return {key for key, each in outputs.items() if key in others and not are_equal(each, others[key])}
+def difference(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Between two arrays of numbers. It is 0 where their last bits could explain it."""
+    ours, theirs = (to_tensor(each).double().nan_to_num(0, 0, 0).numpy() for each in (one, other))
+    tolerance = _TOLERANCE * np.abs(ours).max(initial=0) + 1e-6 if one.dtype.kind in "fV" else 0
+    return np.where(np.abs(ours - theirs) > tolerance, ours - theirs, 0)
 
 
 class _Same:

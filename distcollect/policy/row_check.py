@@ -11,14 +11,14 @@ from torch import nn
 from distcollect.compat.others import is_a
 from distcollect.data.arrays import Arrays, Key, format_key
 from distcollect.policy.acting import ActingPolicy
-from distcollect.policy.memory_check import different_keys, undoing_trials
+from distcollect.policy.memory_check import difference, undoing_trials
 from distcollect.policy.networks import modules_of
-from distcollect.policy.some_rows import count_rows, pick
+from distcollect.policy.some_rows import count_rows
 from distcollect.util.seeding import global_fingerprint
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-#: Under how many seeds a difference must show. Noise that no seed reaches may have made it, or a rejection sampler.
-_SEEDS = 10
+#: Under how many seeds a difference must show, and how many values it may take if its sign changes.
+_SEEDS, _FEW = 24, 6
 
 
 def refuse_batch_statistics(policy: ActingPolicy) -> None:
@@ -55,17 +55,33 @@ class RowCheck:
         """`call` takes a bundle and a seed, and changes neither the bundle nor the outputs that it gave before."""
         with undoing_trials(self._policy):
             for row in (0, count_rows(bundle) - 1):
-                changed, mixed = _beside_itself(bundle, row), None
-                for seed in (each << 32 | each for each in range(1, _SEEDS + 1)):
-                    own, drawn = pick(call(bundle, seed), [row]), global_fingerprint(self._device)
-                    different = different_keys(own, pick(call(changed, seed), [row]), is_exact=False)
-                    mixed = different if mixed is None else mixed & different
-                    if not mixed or global_fingerprint(self._device) != drawn:  # it draws as much as its rows need
-                        break
-                    mixed -= different_keys(own, pick(call(bundle, seed), [row]), is_exact=False)
-                else:
-                    if mixed:
-                        raise _mixes_rows(min(mixed))
+                if keys := self._changed_by_others(call, bundle, row=row):
+                    raise _mixes_rows(min(keys))
+
+    def _changed_by_others(self, call: Callable[[Arrays, int], Arrays], bundle: Arrays, *, row: int) -> list[Key]:
+        """Which random numbers a row gets may depend on the others, and does no harm.
+
+        So a difference counts only if it shows under every seed, and unlike noise keeps its sign or has few values.
+        """
+        changed = _beside_itself(bundle, row)
+        differences: dict[Key, list[np.ndarray]] = {}
+        for number in range(1, _SEEDS + 1):
+            own, drawn = call(bundle, number << 32 | number), global_fingerprint(self._device)
+            other = call(changed, number << 32 | number)
+            if global_fingerprint(self._device) != drawn:
+                return []
+            keys = [key for key in differences or own if key in other and not own[key].dtype.hasobject]
+            so_far = {key: [*differences.get(key, ()), difference(own[key][[row]], other[key][[row]])] for key in keys}
+            if not (differences := {key: each for key, each in so_far.items() if _is_no_noise(np.stack(each))}):
+                break
+        return list(differences)
+
+
+def _is_no_noise(differences: np.ndarray) -> bool:
+    """Whether that is so for any element of these differences, which have the seeds as their first dimension."""
+    keeps_its_sign = (differences > 0).all(0) | (differences < 0).all(0)
+    has_few_values = (np.diff(np.sort(differences, 0), axis=0) != 0).sum(0) < _FEW
+    return bool(((differences != 0).all(0) & (keeps_its_sign | has_few_values)).any())
 
 
 def _beside_itself(bundle: Arrays, row: int) -> Arrays:

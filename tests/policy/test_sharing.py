@@ -129,13 +129,21 @@ def draws_by_need(td):
     td["action"] = torch.rand(*td.shape, 2)
 
 
+def experts(td):
+    """It always draws as many numbers, but which of them a row gets depends on the others."""
+    action, chosen = torch.zeros(*td.shape, 2), td["observation"][:, 0] > 0
+    for rows in (chosen, ~chosen):
+        action[rows] = torch.rand(int(rows.sum()), 2)
+    td["action"], td["coin"] = action, action > 0.5
+
+
 def beta(td):
     td["action"] = torch.distributions.Beta(td["observation"][:, :2].abs() + 0.1, 1).sample()
 
 
-@pytest.mark.parametrize("policy", [unseeded, draws_by_need, beta])
+@pytest.mark.parametrize("policy", [unseeded, draws_by_need, beta, experts])
 def test_noise_is_not_taken_for_that(policy):
-    [batch] = collect("multi-sync", [dc.SerialEnv(4, Drift)], policy, frames=80, **SERVED)
+    [batch] = collect("multi-sync", [dc.SerialEnv(4, Drift)], policy, frames=1200, **SERVED)
     assert len(batch["action"].unique()) > 150
 
 
