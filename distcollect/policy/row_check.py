@@ -18,7 +18,7 @@ from distcollect.util.seeding import global_fingerprint
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 #: Under how many seeds a difference must show, and how many values it may take if its sign changes.
-_SEEDS, _FEW = 24, 6
+_SEEDS, _FEW = 40, 6
 
 
 def refuse_batch_statistics(policy: ActingPolicy) -> None:
