@@ -35,7 +35,7 @@ def reduce_network(obj: Any) -> tuple[Any, ...] | None:
 
 def _can_be_imported(compiled: Any) -> bool:
     """Whether a receiver gets the same by importing a compiled function: not so if it uses a global module."""
-    if not isinstance(compiled, FunctionType) or compiled.__module__ == "__main__":
+    if not isinstance(compiled, FunctionType) or compiled.__module__ in ("__main__", "__mp_main__"):
         return False
     found: Any = sys.modules.get(compiled.__module__)
     for name in compiled.__qualname__.split("."):

@@ -28,6 +28,11 @@ from distcollect.shipping.module_pickling import reduce_network
 GLOBAL_GENERATORS = (random.randint.__self__, np.random.randint.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _GLOBAL_GENERATOR_NUMBERS = {id(generator): number for number, generator in enumerate(GLOBAL_GENERATORS)}
 
+#: The script has the second name in a process that multiprocessing has spawned. No worker can import it by either.
+_MAIN_NAMES = ("__main__", "__mp_main__")
+if getattr(sys.modules.get("__mp_main__"), "__name__", None) == "__mp_main__":
+    cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
+
 
 class Pickler(cloudpickle.Pickler):
     """Cloudpickle, with what tracebacks, weights and seeds need in the receiving process."""
@@ -119,7 +124,7 @@ class _Sender(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if self._back_to_gpu and is_on_gpu(obj):
             return to_nearest_gpu, (obj.detach().cpu(), obj.device)
-        is_from_main = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__"
+        is_from_main = isinstance(obj, type | FunctionType) and obj.__module__ in _MAIN_NAMES
         if is_from_main and vars(sys.modules["__main__"]).get(obj.__qualname__) is obj:
             self._definitions.append(obj)
         return super().reducer_override(obj)

@@ -13,7 +13,7 @@ import torch
 import distcollect as dc
 from distcollect.shipping.settings import TorchSettings
 from tests.fakes import Count
-from tests.helpers import collect, collector, sampled, values
+from tests.helpers import collect, collector, python, sampled, values
 
 
 class Looks(Count):
@@ -108,7 +108,7 @@ import multiprocessing, pickle
 import numpy as np
 import distcollect as dc
 from tests.fakes import Count
-from tests.helpers import collect
+from tests.helpers import collect, python
 
 def triple(number):
     return 3 * number
@@ -150,7 +150,7 @@ PLUGINS = """
 import distcollect as dc
 import lengths, plugin, chatty
 from tests.fakes import Count
-from tests.helpers import collect
+from tests.helpers import collect, python
 
 chatty.say()
 [batch] = collect("dist-sync", [{factory}], frames=4)
@@ -194,3 +194,30 @@ def test_envs_that_a_third_partys_import_registers_collect_as_in_process(package
     key = "image" if package == "minigrid" else next(key for key in ("observation", "pixels") if key in here)
     assert here[key].any() and torch.equal(here["next", key], there[0]["next", key])
     assert "Overriding" not in caplog.text
+
+
+SPAWNS_ITS_LEARNER = """
+import torch
+import distcollect as dc
+from tests.fakes import Count
+
+class Doubles(torch.nn.Module):
+    def forward(self, observation):
+        return 2 * observation
+
+def make_env():
+    return Count()
+
+def learn(rank):
+    with dc.MultiSyncDataCollector([make_env], Doubles(), frames_per_batch=3) as collector:
+        print(next(collector)["action"].flatten().tolist())
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(learn)
+"""
+
+
+@pytest.mark.full
+def test_a_learner_that_multiprocessing_has_spawned_sends_the_scripts_own_code():
+    Path("script.py").write_text(SPAWNS_ITS_LEARNER)
+    assert python("script.py").stdout == "[2.0, 4.0, 6.0]\n"
