@@ -11,7 +11,8 @@ Memory is the peak, in samples 2 ms apart, of the private memory of a node's pro
 less that of a run whose policy is a few bytes.
 
 The round trip is the time that a worker spends on each action when its tiny policy is served, less that when it is not.
-It includes the seeding of each call. The bare one sends a byte each way between two Python processes.
+It includes the seeding of each call. Both ends stay awake while their waits are below 0.5 ms, so it is measured with
+and without pauses. The bare one sends a byte each way between two Python processes.
 """
 
 import concurrent.futures
