@@ -20,10 +20,12 @@ def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], t
 
 
 def is_alone_in_its_memory(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor or array is a view of this one's storage."""
+    """Whether no other tensor or array is a view of this one's storage. False if torch cannot tell, as 2.6 cannot."""
     storage = tensor.untyped_storage()
-    with private_api("torch", "a policy server"):
+    try:
         users: int = torch._C._storage_Use_Count(storage._cdata)
+    except (AttributeError, TypeError):
+        return False
     return users == 2  # the tensor, and the variable above
 
 

@@ -15,6 +15,8 @@ from distcollect.policy.switching import Version, VersionSwitch
 from distcollect.transport.weights import SharedWeightsReceiver, WeightsSender, open_shared
 
 CPU = torch.device("cpu")
+#: An old torch cannot tell whether a parameter has views, so the server copies into it.
+CAN_POINT = hasattr(torch._C, "_storage_Use_Count")
 
 
 class Mixed(torch.nn.Module):
@@ -76,14 +78,14 @@ def test_it_is_each_version_in_any_order(seed, keeps_spares):
         if turn == 10:
             view = served.first.weight.detach()[0]
         assert turn < 10 or torch.equal(view, served.first.weight[0])
-    assert (addresses == [each.data_ptr() for each in served.parameters()]) == keeps_spares
+    assert (addresses == [each.data_ptr() for each in served.parameters()]) == (keeps_spares or not CAN_POINT)
 
 
 def test_on_the_cpu_a_parameter_takes_no_memory_of_its_own_and_cannot_spoil_the_nodes():
     policy, node = torch.nn.Linear(4, 4), Node()
     served, version = copy.deepcopy(policy), node.take(pushes_of(policy).choose(0))
     VersionSwitch(ActingPolicy(Holdings(served)), device=CPU, in_eval_mode=False).use(version, others=[])
-    assert served.weight.data_ptr() == version.lent["weight"].data.ctypes.data
+    assert (served.weight.data_ptr() == version.lent["weight"].data.ctypes.data) == CAN_POINT
     served.weight.data += 1
     assert torch.equal(open_shared(node.kept[0])["weight"].read(), policy.weight)
 
