@@ -1,5 +1,8 @@
 """Collect reinforcement-learning experience on a SLURM cluster, or on one machine."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from distcollect.collectors.classes import (
     DistributedDataCollector,
     DistributedSyncDataCollector,
@@ -37,7 +40,12 @@ from distcollect.launch.options import add_slurm_argument
 from distcollect.launch.parameters import DEFAULT_SLURM_CONF, DEFAULT_SLURM_CONF_MAIN
 from distcollect.learner.normalisers import RewardScaler, RunningNorm
 from distcollect.loop.random_actions import RandomPolicy
+from distcollect.process.worker_info import get_worker_info
 from distcollect.util.errors import LaunchError, WorkerError
+
+if TYPE_CHECKING:
+    from distcollect.collectors.record import record
+    from distcollect.datasets.dataset import EpisodeDataset
 
 __version__ = "0.2.0"
 
@@ -65,6 +73,7 @@ __all__ = [
     "DistributedSyncDataCollector",
     "EnvBase",
     "EnvCreator",
+    "EpisodeDataset",
     "Evaluator",
     "GymEnv",
     "GymWrapper",
@@ -92,6 +101,21 @@ __all__ = [
     "WorkerError",
     "add_slurm_argument",
     "check_env",
+    "get_worker_info",
+    "record",
     "set_gym_backend",
     "submitit_delayed_launcher",
 ]
+
+#: They need pyarrow, which a run without a data set should not wait for, nor load into each of its processes.
+_ON_FIRST_USE = {"record": "collectors.record", "EpisodeDataset": "datasets.dataset"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_ON_FIRST_USE]

@@ -10,7 +10,7 @@ PACKAGE = ROOT / "distcollect"
 #: A folder may import only from those after it.
 FOLDERS = [
     *("cli", "collectors", "learner", "batches", "arguments", "report", "node", "supervise", "launch", "worker"),
-    *("transport", "envs", "loop", "policy", "data", "shipping", "process", "util", "compat"),
+    *("datasets", "transport", "envs", "loop", "policy", "data", "shipping", "process", "util", "compat"),
 ]
 
 
@@ -58,7 +58,14 @@ def test_no_file_imports_itself_through_others():
 
 def test_the_state_machines_do_no_input_or_output_and_read_no_clock():
     machines = ["supervise/supervisor.py", "supervise/hosts.py", "supervise/handover.py", "supervise/member.py"]
-    for name in [*machines, "batches/scheduler.py", "batches/base.py", "batches/frames.py", "batches/episodes.py"]:
+    for name in [
+        *machines,
+        "batches/scheduler.py",
+        "batches/base.py",
+        "batches/frames.py",
+        "batches/episodes.py",
+        "batches/data_set.py",
+    ]:
         modules = {each.partition(".")[0] for each in imports(PACKAGE / name)}
         assert modules.isdisjoint({"os", "socket", "threading", "subprocess", "logging", "pathlib"}), name
         assert not any(call in (PACKAGE / name).read_text() for call in ("monotonic", "time.time", "sleep")), name

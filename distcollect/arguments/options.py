@@ -205,7 +205,8 @@ class CollectOptions(Options):
     tasks: Iterable[Keywords] | None = option(
         None,
         check_tasks,
-        'With `trajs_per_batch`: a dict for each episode. Its "seed" and "options" go to the env\'s `reset`, and any '
+        'With `trajs_per_batch`: a dict for each episode. Its "seed" and "options" go to the env\'s `reset`, and its '
+        '"env_kwargs" to the env\'s factory. Any '
         "other entry is an input of the policy, and is recorded at the root and under `next`. Every task needs the "
         "same such entries, shapes and dtypes. Floats become float32, while text and `NonTensorData` stay objects. "
         "A torch `Dataset` will do. The run ends when the tasks do, perhaps with a short batch.",

@@ -7,35 +7,44 @@ import difflib
 import functools
 import inspect
 import textwrap
-from collections.abc import Collection
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
 
 from distcollect.arguments.options import GROUPS
 from distcollect.launch.options import SUBMITIT_PARAMETERS
 
 Class = TypeVar("Class", bound=type)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DESCRIPTIONS = {field.name: field.metadata["description"] for group in GROUPS for field in dataclasses.fields(group)}
 
 
 def public_collector(cls: Class) -> Class:
     """Append the arguments that `options.py` describes to the docstring's `Args:`, and explain unknown keywords."""
-    constructor = inspect.getattr_static(cls, "__init__")
-    names = list(inspect.signature(constructor).parameters)[1:]
-    if cls.__doc__:  # python -OO drops docstrings
-        cls.__doc__ = _with_shared_arguments(inspect.cleandoc(cls.__doc__), names)
+    cls.__init__ = _completed(cls, inspect.getattr_static(cls, "__init__"))  # type: ignore[misc]
+    return cls
 
-    @functools.wraps(constructor)
-    def checking_constructor(self: Any, *args: Any, **kwargs: Any) -> None:
+
+def public_function(function: Function) -> Function:
+    """The same for a function."""
+    return cast(Function, _completed(function, function))
+
+
+def _completed(public: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+    if public.__doc__:  # python -OO drops docstrings
+        public.__doc__ = _with_shared_arguments(inspect.cleandoc(public.__doc__), names)
+
+    @functools.wraps(function)
+    def checking(*args: Any, **kwargs: Any) -> Any:
         for keyword in kwargs:
             if keyword not in names:
                 raise TypeError(
-                    f"{cls.__name__} got an unexpected keyword argument {keyword!r}{_advice(keyword, names)}"
+                    f"{public.__name__} got an unexpected keyword argument {keyword!r}{_advice(keyword, names)}"
                 )
-        constructor(self, *args, **kwargs)
+        return function(*args, **kwargs)
 
-    cls.__init__ = checking_constructor  # type: ignore[misc]
-    return cls
+    return checking
 
 
 def _with_shared_arguments(docstring: str, names: list[str]) -> str:

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 
 from distcollect.batches.info_columns import info_fields
-from distcollect.data.arrays import Arrays, Key, Shape, blank, format_key, nest, to_tensor
+from distcollect.data.arrays import Arrays, Key, Shape, blank, nest, to_tensor
 from distcollect.data.fragment import NO_DATA, Fragment, Layout, unpack
 from distcollect.data.keys import MASK, NEXT_DONE
 from distcollect.data.schema import Schema
@@ -119,16 +119,12 @@ def _can_unpack_together(one: Fragment, other: Fragment) -> bool:
 
 
 def require_same_fields(schema: Schema, worker: int, other_schema: Schema, other_worker: int) -> None:
-    """Two schemas may share a batch if they differ only in their order, their roles and their info entries."""
-    for key in (*other_schema.unpacked, *schema.unpacked):
-        if all(key in info_fields(each) or key not in each.unpacked for each in (schema, other_schema)):
-            continue
-        form, other_form = (str(each.unpacked.get(key, "nothing")) for each in (schema, other_schema))
-        if form != other_form:
-            raise ValueError(
-                f"workers that share a batch must give the same keys and shapes, but for {format_key(key)} "
-                f"worker {worker} gives {form} and worker {other_worker} gives {other_form}"
-            )
+    if difference := schema.difference(other_schema):
+        key, form, other_form = difference
+        raise ValueError(
+            f"workers that share a batch must give the same keys and shapes, but for {key} "
+            f"worker {worker} gives {form} and worker {other_worker} gives {other_form}"
+        )
 
 
 def padded(arrays: Arrays, lengths: np.ndarray, order: np.ndarray | slice = slice(None)) -> Arrays:

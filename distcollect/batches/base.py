@@ -14,7 +14,7 @@ from distcollect.data.arrays import Arrays, Shape
 from distcollect.data.fragment import Fragment
 from distcollect.report.episode_log import EpisodeLog
 from distcollect.supervise.pool import WorkerPool
-from distcollect.transport.messages import Collect, Joined, Lost, Notice
+from distcollect.transport.messages import Collect, FilesClosed, Joined, Lost, Notice, Stored
 from distcollect.util.memory import Recycler
 
 #: An async team collects one batch, and has the credits for its next one at hand.
@@ -71,6 +71,7 @@ class Batches(Generic[B]):
         self.nodes = 0
         #: The batch size of each worker's env.
         self.env_sizes: dict[int, Shape] = {}
+        self._worker_of_env: dict[int, int] = {}
         self._retiring_nodes: set[int] = set()
         self._is_sending = False
 
@@ -119,6 +120,12 @@ class Batches(Generic[B]):
                     f"and worker {worker}'s has {list(size)}"
                 )
         self.env_sizes[worker] = size
+        for index in joined.env_indices:
+            if (other := self._worker_of_env.setdefault(index, worker)) != worker:
+                raise ValueError(
+                    f"workers {other} and {worker} have batches of different sizes, so both got env_index {index}: "
+                    "put each SerialEnv or ParallelEnv itself in create_env_fn, rather than a function that makes it"
+                )
 
     def share_batches(self, first: int, second: int) -> bool:
         """Whether these two workers' fragments may be in the same batch."""
@@ -137,6 +144,10 @@ class Batches(Generic[B]):
         self.scheduler.arrive(credit)
         self.count_as_used(credit)
         self._dismiss_finished_nodes()
+
+    def hear(self, event: Stored | FilesClosed) -> None:
+        """What a worker that writes a data set says in place of fragments."""
+        raise NotImplementedError
 
     def count_as_used(self, credit: Credit) -> None:
         """`confirm` to the pool those workers whose fragments are now certain to be delivered."""
@@ -161,10 +172,14 @@ class Batches(Generic[B]):
         self.send_credits()
         return given_up
 
+    def owes(self, worker: int) -> bool:
+        """Whether anything would be lost with this worker."""
+        return self.scheduler.owes(worker)
+
     def _dismiss_finished_nodes(self) -> None:
         for node in list(self._retiring_nodes):
             workers = self.topology.workers_of(node)
-            if not any(map(self.scheduler.owes, workers)):
+            if not any(map(self.owes, workers)):
                 self._retiring_nodes.remove(node)
                 self.pool.dismiss(workers[0])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import hashlib
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
@@ -19,6 +20,22 @@ from distcollect.data.arrays import to_array
 def checksum(value: Any, earlier: int = 0) -> int:
     """The checksum of `value`, after the values whose checksum is `earlier`. Checkpoints hold these."""
     return _crc(_contents(value, _object_contents), earlier)
+
+
+def digest(task: Any) -> str:
+    """A longer checksum, which data sets hold. A number or a text counts as such, whichever library's it is."""
+    contents = _contents(_with_own_scalars(task), _object_contents)
+    return hashlib.sha256(repr(contents).encode(errors="replace")).hexdigest()[:16]
+
+
+def _with_own_scalars(value: Any) -> Any:
+    if isinstance(value, NonTensorData):
+        return _with_own_scalars(value.data)
+    if isinstance(value, Mapping):
+        return {name: _with_own_scalars(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_own_scalars(each) for each in value]
+    return value.item() if isinstance(value, np.generic | np.ndarray | torch.Tensor) and not value.ndim else value
 
 
 def checksum_of_format_2(value: Any) -> int:

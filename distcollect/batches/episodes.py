@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.base import Batches, Progress
@@ -17,13 +18,14 @@ from distcollect.batches.topology import Topology
 from distcollect.data.arrays import Arrays, Shape
 from distcollect.data.group import Group
 from distcollect.report.episode_log import EpisodeLog
+from distcollect.supervise.pool import WorkerPool
 from distcollect.transport.messages import Collect, HostLoss, Lost
 from distcollect.util.errors import WorkerError
 from distcollect.util.memory import Recycler
 from distcollect.util.seeding import GROUP_STREAM, spawn_seeds
 
-#: The number of a pending batch, and the group's slot in it.
-GroupKey = tuple[int, int]
+#: What a group is known by.
+Key = TypeVar("Key", bound=Hashable)
 
 
 class EpisodeBatches(Batches[GroupBuffer]):
@@ -38,7 +40,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
         assert options.trajs_per_batch is not None
         self._tasks = Tasks(options.tasks, batch_size=options.trajs_per_batch, in_rounds=starts is not None)
         self._starts = starts
-        self._losses = GroupLosses(max_restarts=workers.max_restarts)
+        self._losses = GroupLosses[tuple[int, int]](max_restarts=workers.max_restarts)
         self.may_be_endless = options.max_frames_per_traj is None
         #: The batches that have been drawn and not delivered, oldest first, and how many of them have been planned.
         self._drawn: collections.deque[TaskBatch] = collections.deque()
@@ -104,7 +106,8 @@ class EpisodeBatches(Batches[GroupBuffer]):
         planned, self._planned = self._planned, []
         for batch in planned:
             kinds = [self.topology.kind_in_turn(batch.first_group + slot) for slot in range(len(batch.groups))]
-            self._begun[self.scheduler.begin_groups(kinds=kinds, random=batch.random).number] = batch
+            setups = [group.env_kwargs for group in batch.groups]
+            self._begun[self.scheduler.begin_groups(kinds=kinds, random=batch.random, setups=setups).number] = batch
         self.send_credits()
 
     def command(self, credit: Credit) -> Collect:
@@ -115,14 +118,10 @@ class EpisodeBatches(Batches[GroupBuffer]):
     def count_as_used(self, credit: Credit) -> None:
         self.pool.confirm([credit.worker])  # a batch of groups is never given up
         self._losses.arrive((credit.batch.number, credit.slot))
-        self._blame_hosts()
+        self._losses.blame_hosts(self.pool)
         if not credit.batch.missing:
             del self._begun[credit.batch.number]
         self.send_credits()  # the worker is free for the next group
-
-    def _blame_hosts(self) -> None:
-        for loss in self._losses.take_faults_of_hosts():
-            self.pool.blame(loss)
 
     def describe_work(self, workers: Collection[int]) -> str:
         return "; ".join(self._describe_group(each.batch.number, each.slot) for each in self.scheduler.held_by(workers))
@@ -142,7 +141,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
                 worker=held[group],
                 remote_traceback=lost.traceback,
             )
-        self._blame_hosts()
+        self._losses.blame_hosts(self.pool)
         return super().lose(lost)
 
     def new_buffer(self, memory: Recycler) -> GroupBuffer:
@@ -156,7 +155,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
     def finish(self, buffer: GroupBuffer, progress: Progress, log: EpisodeLog) -> tuple[Arrays, Progress]:
         tasks = self.take_oldest_tasks()
         arrays = buffer.finish(tasks, first_traj_id=progress.next_traj_id)
-        log.add_episodes(arrays, buffer.sources)
+        log.add_episodes(arrays, buffer.sources, has_tasks=self.options.tasks is not None)
         if self._starts is not None:
             self._starts.compare(buffer.first_observations(arrays))
         return arrays, replace(
@@ -171,16 +170,16 @@ class EpisodeBatches(Batches[GroupBuffer]):
         return buffer.lay_out(arrays)
 
 
-class GroupLosses:
+class GroupLosses(Generic[Key]):
     """A loss counts against its host only once the groups that ran there have come through, with the same seeds."""
 
     def __init__(self, *, max_restarts: int) -> None:
         self.max_restarts = max_restarts
-        self._failures: collections.Counter[GroupKey] = collections.Counter()
+        self._failures: collections.Counter[Key] = collections.Counter()
         #: The losses that may be their hosts' fault, each with those of its groups that have not yet come through.
-        self._undecided: list[tuple[HostLoss, set[GroupKey]]] = []
+        self._undecided: list[tuple[HostLoss, set[Key]]] = []
 
-    def lose(self, lost: Lost, groups: Collection[GroupKey]) -> list[GroupKey]:
+    def lose(self, lost: Lost, groups: Collection[Key]) -> list[Key]:
         """Note that these groups were running on the lost workers. Returns those that have failed too often."""
         if lost.planned:
             return []
@@ -194,16 +193,22 @@ class GroupLosses:
             self._undecided.append((lost.host_loss, set(groups)))
         return [group for group in groups if self._failures[group] > self.max_restarts]
 
-    def arrive(self, group: GroupKey) -> None:
+    def arrive(self, group: Key) -> None:
         del self._failures[group]
         for _, groups in self._undecided:
             groups.discard(group)
 
-    def take_faults_of_hosts(self) -> list[HostLoss]:
-        """The losses that no group can have caused."""
-        decided = [loss for loss, groups in self._undecided if not groups]
+    def forget(self, group: Key) -> None:
+        """This group will not run again, so its losses stay its own."""
+        del self._failures[group]
+        self._undecided = [(loss, groups) for loss, groups in self._undecided if group not in groups]
+
+    def blame_hosts(self, pool: WorkerPool) -> None:
+        """For the losses that no group can have caused."""
+        for loss, groups in self._undecided:
+            if not groups:
+                pool.blame(loss)
         self._undecided = [(loss, groups) for loss, groups in self._undecided if groups]
-        return decided
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from distcollect.data.widening import Form, common_form, form_of, widened
 @functools.lru_cache(maxsize=256)
 def info_fields(schema: Schema) -> Mapping[Key, Field]:
     """The unpacked fields of the env's entries outside its specs, at the root and under "next"."""
-    return {key: field for key, field in schema.unpacked.items() if field.role is Role.INFO and field.also_under_next}
+    return {key: field for key, field in schema.unpacked.items() if field.is_info}
 
 
 class InfoColumns:

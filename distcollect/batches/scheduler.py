@@ -4,7 +4,8 @@ A batch has one or more *slots*, each filled by one worker's fragment. A batch i
 in a sync run, and each node or worker by itself in an async one. A worker collects only against a *credit*, and this
 is the only ledger of credits.
 
-A batch of whole episodes has no team. Its slots are *groups*, and whichever worker is free takes the next one.
+A batch of whole episodes has no team. Its slots are *groups*, and whichever worker is free takes the next one. A group
+may need a *setup*, which stands for its "env_kwargs". A worker keeps to its setup while the batch has groups for it.
 
 A worker does only the work of its own *kind*, which stands for its env. While no worker of some kind is left, that work
 waits, so a loss does not take an env out of the data.
@@ -14,8 +15,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -33,6 +34,32 @@ class Team:
         self.workers = frozenset(itertools.chain.from_iterable(self.slots))
 
 
+class GroupQueue:
+    """The unassigned groups of one batch and kind, by setup."""
+
+    def __init__(self) -> None:
+        #: A heap of slots for each. The setup that has waited longest for another worker comes first.
+        self._slots: OrderedDict[Hashable, list[int]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def __contains__(self, setup: Hashable) -> bool:
+        return setup in self._slots
+
+    def add(self, slot: int, setup: Hashable) -> None:
+        heapq.heappush(self._slots.setdefault(setup, []), slot)
+
+    def take(self, setup: Hashable) -> tuple[int, Hashable]:
+        """The first group for this setup, or else for another, with that group's setup."""
+        if setup not in self._slots:
+            self._slots.move_to_end(setup := next(iter(self._slots)))
+        slot = heapq.heappop(self._slots[setup])
+        if not self._slots[setup]:
+            del self._slots[setup]
+        return slot, setup
+
+
 @dataclass(kw_only=True)
 class PendingBatch:
     """A batch that has been begun, and not yet delivered."""
@@ -47,8 +74,10 @@ class PendingBatch:
     unassigned: set[int]
     #: How many slots have no fragment yet.
     missing: int
-    #: If its slots are groups: by kind, a heap of the unassigned ones.
-    queues: dict[int, list[int]] = field(default_factory=dict)
+    #: If its slots are groups: the unassigned ones, by kind.
+    queues: dict[int, GroupQueue] = field(default_factory=lambda: defaultdict(GroupQueue))
+    #: The workers that get its groups only if no other is there.
+    avoided: Collection[int] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +110,7 @@ class Scheduler:
         self._credits: dict[int, Credit] = {}
         self._owed: Counter[int] = Counter()  # by worker
         self._latest_credit: dict[int, int] = {}  # by worker
+        self._setups: dict[int, Hashable] = {}  # by worker: that of its latest group
         self._numbers = itertools.count()
         #: Credits are numbered in the order in which they are given.
         self.next_serial = 0
@@ -129,15 +159,16 @@ class Scheduler:
             del self._credits[credit.serial]
             credit.batch.unassigned.add(credit.slot)
             if credit.batch.team is None:
-                heapq.heappush(credit.batch.queues[self._kind_of(worker)], credit.slot)
+                credit.batch.queues[self._kind_of(worker)].add(credit.slot, self._setups[worker])
         del self._owed[worker]
+        self._setups.pop(worker, None)
         given_up = [
             batch
             for batch in self._pending.values()
             if batch.missing and batch.team is not None and self.live.isdisjoint(batch.team.workers)
         ]
         for batch in given_up:
-            self._close(batch)
+            self.close(batch)
             self._random_batches_to_begin += batch.random
             if self._batches_to_begin is not None:
                 self._batches_to_begin += 1
@@ -147,12 +178,16 @@ class Scheduler:
         """The user waits for a batch, with the policy at `version`. Only now may new batches begin."""
         self._version, self._user_is_waiting = version, True
 
-    def begin_groups(self, *, kinds: Sequence[int], random: bool) -> PendingBatch:
+    def begin_groups(self, *, kinds: Sequence[int], random: bool, setups: Sequence[Hashable] = ()) -> PendingBatch:
         """Begin a batch with a group for each of `kinds`, while the user waits, and within `window_for_groups`."""
         batch = self._open(team=None, slots=len(kinds), random=random)
-        for slot, kind in enumerate(kinds):
-            batch.queues.setdefault(kind, []).append(slot)
+        for slot, (kind, setup) in enumerate(itertools.zip_longest(kinds, setups)):
+            batch.queues[kind].add(slot, setup)
         return batch
+
+    def put_first(self, batch: PendingBatch) -> None:
+        """Give out this batch's groups before those of the others."""
+        self._pending = {batch.number: batch, **self._pending}
 
     def window_for_groups(self, *, groups_per_batch: int, workers: int) -> int:
         """How many batches of groups may be pending: those in which each of `workers` finds `window` groups."""
@@ -199,7 +234,7 @@ class Scheduler:
         self._pending[batch.number] = batch
         return batch
 
-    def _close(self, batch: PendingBatch) -> None:
+    def close(self, batch: PendingBatch) -> None:
         del self._pending[batch.number]
         if batch.team is not None:
             batch.team.pending_batches -= 1
@@ -225,12 +260,13 @@ class Scheduler:
 
     def _give_out_groups(self, batch: PendingBatch) -> list[Credit]:
         """A worker holds one group at a time, so that none waits behind a long episode."""
-        free = sorted((worker for worker in self._available if not self._owed[worker]), key=self._turn)
-        return [
-            self._grant(batch, heapq.heappop(queue), worker)
-            for worker in free
-            if (queue := batch.queues.get(self._kind_of(worker)))
-        ]
+        credits, workers = [], self._available.difference(batch.avoided) or self._available
+        queues = {worker: batch.queues[self._kind_of(worker)] for worker in workers if not self._owed[worker]}
+        for worker in sorted(queues, key=lambda each: (self._setups.get(each) not in queues[each], self._turn(each))):
+            if queues[worker]:
+                slot, self._setups[worker] = queues[worker].take(self._setups.get(worker))
+                credits.append(self._grant(batch, slot, worker))
+        return credits
 
     def _turn(self, worker: int) -> tuple[int, int, int]:
         """The worker that owes least, and then the one that has waited longest, gets a credit first."""
@@ -261,7 +297,7 @@ class Scheduler:
         teams_behind: set[Team | None] = set()  # a team's batches are delivered in order
         for place, batch in enumerate(self._pending.values(), 1):
             if not batch.missing and batch.team not in teams_behind:
-                self._close(batch)
+                self.close(batch)
                 self._user_is_waiting = False
                 return batch
             # If a later batch went first, this one might be delivered `place` batches from now, and the version may

@@ -6,7 +6,7 @@ import copy
 import itertools
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from tensordict import NonTensorData
 
 from distcollect.batches import checksums
 from distcollect.data.arrays import OBJECT, Arrays, Key, as_key, blank, format_key, to_array
-from distcollect.data.group import Group, Start
+from distcollect.data.group import EnvKwargs, Group, Start
 from distcollect.data.keys import FLAGS, IS_INIT, REWARD, STEP_COUNT
 from distcollect.data.widening import OBJECTS, Form, common_form, holds
 from distcollect.shipping.pickling import serialize
@@ -25,6 +25,8 @@ from distcollect.util import checks
 _RESERVED = {("next",), ("collector",), ("action",), REWARD, IS_INIT, STEP_COUNT, *FLAGS}
 _NO_START = Start()
 _MOST_TASKS_SHOWN = 8
+_SHORT = reprlib.Repr()
+_SHORT.maxother = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,8 @@ class TaskBatch:
 
     first_task: int
     starts: list[Start]
+    #: Each task's. Equal ones are one object.
+    env_kwargs: list[EnvKwargs | None]
     #: The entries that are inputs of the policy: [tasks, ...].
     inputs: Arrays
     #: Of the run's tasks up to its last, so that a resume can tell whether the tasks repeat.
@@ -43,37 +47,41 @@ class TaskBatch:
 
     def groups(self, size: int) -> list[Group]:
         """The batch in groups of `size` episodes. The last may be short."""
-        groups = []
-        for first in range(0, len(self), size):
-            places = range(first, min(first + size, len(self)))
-            try:
-                pickled = self._pickled(places)
-            except TypeError:
-                for place in places:  # so that the error names the one at fault
-                    self._pickled(range(place, place + 1))
-                raise
-            groups.append(Group(first_task=self.first_task + first, size=len(places), pickled=pickled))
-        return groups
+        return [self.group(range(first, min(first + size, len(self)))) for first in range(0, len(self), size)]
 
-    def _pickled(self, places: range) -> bytes | None:
-        starts = self.starts[places.start : places.stop]
-        inputs = {key: values[places.start : places.stop] for key, values in self.inputs.items()}
+    def group(self, places: Sequence[int]) -> Group:
+        try:
+            pickled = self._pickled(places)
+        except TypeError:
+            for place in places:  # so that the error names the one at fault
+                self._pickled([place])
+            raise
+        # A worker whose group has several episodes refuses any of these.
+        env_kwargs = next(filter(None, (self.env_kwargs[place] for place in places)), None)
+        return Group(first_task=self.first_task + places[0], size=len(places), pickled=pickled, env_kwargs=env_kwargs)
+
+    def _pickled(self, places: Sequence[int]) -> bytes | None:
+        starts = [self.starts[place] for place in places]
+        inputs = {key: values[list(places)] for key, values in self.inputs.items()}
         if not inputs and all(start is _NO_START for start in starts):
             return None
-        return serialize(_numbers(self.first_task + places.start, len(places)), (starts, inputs))
+        return serialize(_numbers(self.first_task + places[0], len(places)), (starts, inputs))
 
     def describe(self, group: Group) -> str:
         """A group's tasks for an error message, such as "tasks 4 to 5: {'seed': 7}, {'seed': 8}"."""
         numbers, first = _numbers(group.first_task, group.size), group.first_task - self.first_task
-        if group.pickled is None:
+        if group.pickled is None and group.env_kwargs is None:
             return numbers
         places = range(first, first + group.size)
-        shown = [reprlib.repr(self._entries(place)) for place in places[:_MOST_TASKS_SHOWN]]
+        shown = [self.show(place) for place in places[:_MOST_TASKS_SHOWN]]
         return f"{numbers}: {', '.join(shown + ['...'] * (group.size > len(shown)))}"
 
-    def _entries(self, place: int) -> dict[str, Any]:
+    def show(self, place: int) -> str:
         entries = {name: value for name, value in vars(self.starts[place]).items() if value is not None}
-        return entries | {".".join(key): values[place : place + 1].tolist()[0] for key, values in self.inputs.items()}
+        if (env_kwargs := self.env_kwargs[place]) is not None:
+            entries["env_kwargs"] = env_kwargs
+        inputs = {".".join(key): values[place : place + 1].tolist()[0] for key, values in self.inputs.items()}
+        return _SHORT.repr(entries | inputs)
 
 
 class Tasks:
@@ -141,16 +149,26 @@ class Tasks:
         first, count = 0 if self.in_rounds else self._drawn, count or self.batch_size
         if self._tasks is None:
             self._drawn += count
-            return TaskBatch(first_task=first, starts=[_NO_START] * count, inputs={}, checksum=self._checksum)
+            return TaskBatch(
+                first_task=first,
+                starts=[_NO_START] * count,
+                env_kwargs=[None] * count,
+                inputs={},
+                checksum=self._checksum,
+            )
         # Each is copied before the next is drawn, since a generator may yield one dict again and again.
-        parsed = [_parse(task, task_id) for task_id, task in enumerate(self._take(count), first)]
-        if not parsed:
+        starts, inputs, env_kwargs = [], [], []
+        distinct: dict[EnvKwargs | None, EnvKwargs | None] = {}
+        for task_id, task in enumerate(self._take(count), first):
+            start, its_inputs = _parse(task, task_id)
+            starts.append(start)
+            inputs.append(its_inputs)
+            env_kwargs.append(distinct.setdefault(its_own := _env_kwargs(task, task_id), its_own))
+        if not starts:
             return None
+        stacked = self._stack(inputs, first)
         return TaskBatch(
-            first_task=first,
-            starts=[start for start, _ in parsed],
-            inputs=self._stack([each for _, each in parsed], first),
-            checksum=self._checksum,
+            first_task=first, starts=starts, env_kwargs=env_kwargs, inputs=stacked, checksum=self._checksum
         )
 
     def _stack(self, inputs: list[dict[Key, Any]], first: int) -> Arrays:
@@ -159,7 +177,7 @@ class Tasks:
             if differing := sorted(each.keys() ^ keys):
                 raise ValueError(
                     f"task {task_id} and task 0 differ in whether they have {format_key(differing[0])}: "
-                    'apart from "seed" and "options", every task needs the same entries'
+                    'apart from "seed", "options" and "env_kwargs", every task needs the same entries'
                 )
         numbers = {key: [_as_numbers(each[key]) for each in inputs] for key in keys}
         if self._forms is None:
@@ -186,6 +204,7 @@ def _parse(task: Any, task_id: int) -> tuple[Start, dict[Key, Any]]:
         raise TypeError(f"each task must be a dict, such as {{'seed': 3}}, but task {task_id} is {reprlib.repr(task)}")
     entries = dict(task.items())
     seed, options = entries.pop("seed", None), entries.pop("options", None)
+    entries.pop("env_kwargs", None)
     if isinstance(seed, torch.Tensor | np.ndarray) and seed.ndim == 0:
         seed = seed.item()
     seed = None if seed is None else checks.integer(f"the seed of task {task_id}", seed, 0)
@@ -195,6 +214,24 @@ def _parse(task: Any, task_id: int) -> tuple[Start, dict[Key, Any]]:
             raise ValueError(f"task {task_id} has an entry {key[0]!r}, which batches use for something else: rename it")
     is_plain = seed is None and options is None
     return _NO_START if is_plain else Start(seed=seed, options=own_copy(options, task_id)), inputs
+
+
+def _env_kwargs(task: Mapping[str, Any], task_id: int) -> EnvKwargs | None:
+    if (given := task.get("env_kwargs", None)) is None:
+        return None
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in list(given.keys())):
+        raise TypeError(
+            f'the "env_kwargs" of task {task_id} must be a dict of keyword arguments, not {reprlib.repr(given)}'
+        )
+    given = dict(sorted(given.items()))
+    return EnvKwargs(pickled=serialize(f"task {task_id}", given), text=reprlib.repr(given)) if given else None
+
+
+def have_env_kwargs(tasks: Iterable[Any] | None) -> bool | None:
+    """None if that is not known, since a task is drawn no earlier than it is needed."""
+    if tasks is not None and not isinstance(tasks, list | tuple):
+        return None
+    return any(isinstance(task, Mapping) and task.get("env_kwargs", None) is not None for task in tasks or ())
 
 
 def _numbers(first: int, count: int) -> str:

@@ -60,6 +60,16 @@ class ServerRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskCounts:
+    """Those of a recording."""
+
+    total: int
+    finished: int
+    unsaved: int
+    failed: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Figures:
     """The entries of `stats()` that are shown. A return that is not finite is None."""
 
@@ -69,6 +79,7 @@ class Figures:
     episode_returns: list[float | None]
     nodes: list[NodeRow]
     servers: list[ServerRow] | None = None
+    tasks: TaskCounts | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

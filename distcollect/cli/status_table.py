@@ -11,7 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from distcollect.cli.status_reader import BusySeconds, NodeRow, Reading, ServerRow
+from distcollect.cli.status_reader import BusySeconds, NodeRow, Reading, ServerRow, TaskCounts
 from distcollect.util.errors import printable
 
 _EVENTS_SHOWN = 5
@@ -75,6 +75,7 @@ def _overview(reading: Reading) -> Table:
         "run": _text(reading.run_dir.name),
         "state": _text(reading.state, f"bold {_COLOURS.get(reading.state, '')}") + _text(_story(reading), "not bold"),
         "learner": _text(f"process {status.pid} on {status.host}"),
+        **({"tasks": _text(_tasks(figures.tasks))} if figures.tasks else {}),
         "frames": _text(frames),
         "rate": _text(_rate(reading)),
         "lag": _text(f"{figures.policy_lag} version{'' if figures.policy_lag == 1 else 's'} in the latest batch"),
@@ -83,12 +84,20 @@ def _overview(reading: Reading) -> Table:
         "workers": _text(_busy_with([node.busy_seconds for node in figures.nodes])),
         "nodes": _text(", ".join(f"{count} {state}" for state, count in states.most_common())),
     }
+    if figures.tasks:  # a recording has one version, and its learner does nothing but wait
+        del rows["lag"], rows["bottleneck"]
     if figures.servers:
         rows["servers"] = Text("\n").join(map(_text, _servers(figures.servers)))
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for name, text in rows.items():
         table.add_row(name, text)
     return table
+
+
+def _tasks(tasks: TaskCounts) -> str:
+    text = f"{tasks.finished:,} of {tasks.total:,} finished ({100 * tasks.finished // max(tasks.total, 1)}%)"
+    others = {"more in files that are still open": tasks.unsaved, "failed": tasks.failed}
+    return ", ".join([text, *(f"{count:,} {what}" for what, count in others.items() if count)])
 
 
 def _story(reading: Reading) -> str:

@@ -249,6 +249,7 @@ class BaseCollector:
             returns: Only if there are groups of agents: each group's, agent by agent.
             length: Its number of steps.
             traj_id: As in `("collector", "traj_ids")`. It is -1 if a vector env discarded all its steps.
+            task_id: Only in a run with `tasks`: the position of its task.
             worker_id: The worker that ran it.
             policy_version: That of its last step.
             end: "terminated"; "truncated" by the env or by `max_frames_per_traj`; "cut" at either end, by

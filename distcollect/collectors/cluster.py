@@ -87,7 +87,7 @@ class ClusterPlan(Plan):
                 startup_timeout=self.workers.startup_timeout,
                 handover=cluster.handover,
                 defers_blame=defers_blame,
-                min_members=cluster.min_nodes,
+                min_members=cluster.min_nodes and min(cluster.min_nodes, self.first_nodes),
                 run_dir=run_dir,
                 port=port or checks.port("tcpport", delayed and delayed.tcpport),
                 address=None if launcher.is_local else cluster.master_addr,
@@ -100,7 +100,7 @@ class ClusterPlan(Plan):
             run = replace(self, link=link).new_run(make_pool)
             run.folder = run_dir
             try:
-                run.launch(nodes)
+                run.launch(self.first_nodes)
             except LaunchError:
                 StatusWriter(run, run_dir).close()  # or `status` would show the run before this one
                 raise

@@ -24,11 +24,11 @@ from distcollect.arguments.options import (
     Keywords,
     PolicyOrWeights,
     WorkerOptions,
-    check_tasks,
 )
 from distcollect.arguments.surface import public_collector
 from distcollect.batches.starts import Starts
-from distcollect.batches.tasks import Tasks, own_copy
+from distcollect.batches.task_list import list_tasks
+from distcollect.batches.tasks import Tasks, have_env_kwargs, own_copy
 from distcollect.collectors.cluster import ClusterPlan, node_devices
 from distcollect.collectors.plan import entry_list
 from distcollect.data.specs import Device
@@ -129,6 +129,7 @@ class Evaluator:
             sync=True,
             link=LinkSpec(cluster.backend),
             starts=starts,
+            has_env_kwargs=have_env_kwargs(listed),
         )
         run = plan.start()
         #: The folder with the evaluator's status, job files and node logs.
@@ -192,11 +193,8 @@ class Evaluator:
 
 
 def _list_tasks(tasks: Iterable[Keywords], *, episodes: int) -> list[Keywords]:
-    given = itertools.islice(check_tasks("tasks", tasks), _MOST_TASKS + 1)
+    given = list_tasks(tasks, most=_MOST_TASKS, what="the episodes of one round")
     listed = [own_copy(task, task_id) for task_id, task in enumerate(given)]
-    if not 0 < len(listed) <= _MOST_TASKS:
-        found = f"more than {_MOST_TASKS:,}" if listed else "none"
-        raise ValueError(f"tasks must hold the episodes of one round, from 1 to {_MOST_TASKS:,}, but holds {found}")
     if episodes not in (_DEFAULT_EPISODES, len(listed)):
         raise ValueError(f"a round has an episode for each of the {len(listed)} tasks: leave out episodes={episodes}")
     # These check them before any job is submitted.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import pickle
@@ -20,6 +21,7 @@ from distcollect.batches.base import Batches
 from distcollect.batches.episodes import EpisodeBatches
 from distcollect.batches.frames import FrameBatches
 from distcollect.batches.starts import Starts
+from distcollect.batches.tasks import have_env_kwargs
 from distcollect.batches.topology import Topology
 from distcollect.envs.batch import EnvBatch, as_factory
 from distcollect.envs.creator import EnvCreator, one_each
@@ -60,6 +62,13 @@ class Plan:
     link: LinkSpec | None = None
     #: Given if every batch is a round, which numbers its tasks from 0, and so should have the same starts.
     starts: Starts | None = None
+    #: As in a `NodeSpec`, if the tasks have been looked through already.
+    has_env_kwargs: bool | None = None
+
+    @property
+    def first_nodes(self) -> int:
+        """How many nodes to start."""
+        return len(self.entries)
 
     @functools.cached_property
     def topology(self) -> Topology:
@@ -123,25 +132,46 @@ class Plan:
             isolate_workers=restarts_envs or (has_nodes and options.is_served),
             has_log=has_nodes,
             serving=serving if options.is_served and self.link is not None else None,
+            has_env_kwargs=self._has_env_kwargs(),
         )
+        common = self._adapt(common)
+        # The envs of one worker of each entry, as far as they are known.
+        sizes = [entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in self.entries]
+        per_node, before = self.topology.workers_per_node, [0, *itertools.accumulate(sizes)]
 
         def spec_of(node: int) -> NodeSpec:
-            entry = node % len(factories)  # nodes that are added later take the entries in turn
-            workers = zip(self.topology.workers_of(node), self.devices[entry], strict=True)
-            specs = tuple(WorkerSpec(id=id, factory=factories[entry], device=device) for id, device in workers)
-            return replace(common, workers=specs)
+            turn, entry = divmod(node, len(factories))  # nodes that are added later take the entries in turn
+            first_env, envs = per_node * (turn * before[-1] + before[entry]), sizes[entry]
+            specs = [
+                WorkerSpec(
+                    id=id, factory=factories[entry], device=device, node=node, first_env=first_env + i * envs, envs=envs
+                )
+                for i, (id, device) in enumerate(zip(self.topology.workers_of(node), self.devices[entry], strict=True))
+            ]
+            return replace(common, workers=tuple(specs))
 
-        return Run(
+        return self._make_run(
             batches=batches,
             make_pool=functools.partial(make_pool, defers_blame=batches.defers_blame),
             spec_of=spec_of,
             versions=Versions(supply=supply, rule=self.push_rule),
             policies=built,
             storing_device=storing_device,
-            min_nodes=self.cluster.min_nodes or len(self.entries),
+            min_nodes=min(self.cluster.min_nodes or len(self.entries), self.first_nodes),
             seed=seed,
             rank=self._rank,
         )
+
+    def _adapt(self, spec: NodeSpec) -> NodeSpec:
+        return spec
+
+    def _make_run(self, **arguments: Any) -> Run:
+        return Run(**arguments)
+
+    def _has_env_kwargs(self) -> bool | None:
+        if any(isinstance(entry, EnvBatch) for entry in self.entries):  # it is built at once, and then refuses them
+            return False
+        return have_env_kwargs(self.collect.tasks) if self.has_env_kwargs is None else self.has_env_kwargs
 
     def _rank(self) -> int:
         """What is mixed into the seeds of the envs and of the policy's sampling. Rounds are alike on all ranks."""
@@ -177,29 +207,33 @@ class Plan:
         sent = seeding_shared_generators(creators, copies=self.topology.workers_per_node)
         distinct = dict(zip(identities, sent, strict=True))
         pickled = {identity: serialize("create_env_fn", creator) for identity, creator in distinct.items()}
-        # A run that starts without some of its nodes needs the others to do their work.
-        starts_short = (self.cluster.min_nodes or math.inf) < len(self.entries)
-        are_alike = self.workers.interchangeable or starts_short or len(set(pickled.values())) == 1
-        return [pickled[identity] for identity in identities], (0,) if are_alike else _kinds(creators)
+        are_alike = self._is_interchangeable() or len(set(pickled.values())) == 1
+        return [pickled[identity] for identity in identities], (0,) if are_alike else self._kinds(creators)
+
+    def _is_interchangeable(self) -> bool:
+        """A run that starts without some of its nodes needs the others to do their work."""
+        return self.workers.interchangeable or (self.cluster.min_nodes or math.inf) < len(self.entries)
 
     def _batches(self, topology: Topology) -> Batches[Any]:
-        """The one place that tells the kinds of batch apart."""
+        """With `DataSetPlan`, the one place that tells the kinds of batch apart."""
         if (size := self.collect.frames_per_batch) is None:
             return EpisodeBatches(topology=topology, options=self.collect, workers=self.workers, starts=self.starts)
         envs = math.lcm(*(entry.num_workers if isinstance(entry, EnvBatch) else 1 for entry in self.entries))
         checks.shares_evenly(size, topology.slots * envs)
         return FrameBatches(topology=topology, options=self.collect, workers=self.workers)
 
+    def _kinds(self, creators: Sequence[EnvCreator]) -> tuple[int, ...]:
+        kinds = first_equals([(each.create_env_fn, sorted(each.create_env_kwargs.items())) for each in creators])
+        if any(kinds):
+            self._unlike_factories(len(set(kinds)))
+        return tuple(kinds)
 
-def _kinds(creators: Sequence[EnvCreator]) -> tuple[int, ...]:
-    kinds = first_equals([(each.create_env_fn, sorted(each.create_env_kwargs.items())) for each in creators])
-    if any(kinds):
+    def _unlike_factories(self, count: int) -> None:
         log.warning(
             "create_env_fn has %d different factories, counting their keyword arguments, so each one's share of the "
             "work waits for its own workers. If any worker may do another's work, pass interchangeable=True",
-            len(set(kinds)),
+            count,
         )
-    return tuple(kinds)
 
 
 def entry_list(create_env_fn: Any) -> list[Any]:

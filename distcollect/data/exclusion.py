@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import itertools
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import FLAGS, under_next
@@ -28,17 +28,15 @@ class Exclusion:
     """Takes the excluded entries out of a worker's recordings. The learner drops the few that it needs itself."""
 
     def __init__(self, keys: Collection[Key]) -> None:
-        self._keys = keys
+        self._keys = self._unchecked = keys
         #: The latest recording's schema, and what is left of it.
         self._whole: Schema | None = None
         self._kept = Schema()
 
-    def apply(self, recording: Recording, *, task_keys: Iterable[Key]) -> Recording:
-        """`recording` without them. `task_keys` are the entries that the learner will add to it."""
+    def apply(self, recording: Recording) -> Recording:
+        """`recording` without them."""
         if not self._keys:
             return recording
-        if self._whole is None:
-            self._warn_of_unknown_keys([*recording.schema.unpacked, *task_keys, *map(under_next, task_keys)])
         if recording.schema is not self._whole:
             self._whole, self._kept = recording.schema, self._what_is_left(recording.schema)
         columns, palettes = dict(recording.columns), dict(recording.palettes)
@@ -61,8 +59,12 @@ class Exclusion:
                 fields[kept[0]] = dataclasses.replace(field, also_under_next=False)
         return Schema(fields)
 
-    def _warn_of_unknown_keys(self, known: list[Key]) -> None:
-        for key in self._keys:
+    def warn_of_unknown_keys(self, schema: Schema, *, task_keys: Collection[Key]) -> None:
+        """Only the first call does. `task_keys` are the entries that are added to a recording later."""
+        if not self._unchecked:
+            return
+        keys, self._unchecked, known = self._unchecked, (), [*schema.unpacked, *task_keys, *map(under_next, task_keys)]
+        for key in keys:
             if not any(is_excluded(each, [key]) for each in known):
                 advice = f": did you mean {meant}?" if (meant := self._what_was_meant(key, known)) else ""
                 warnings.warn(f"exclude_keys has {format_key(key)}, which the first batch lacks{advice}", stacklevel=1)

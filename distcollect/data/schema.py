@@ -35,6 +35,8 @@ class Role(enum.Enum):
     INFO = "info"
     #: What a policy writes besides its actions, recurrent state included.
     POLICY_OUTPUT = "policy output"
+    #: An entry of the episode's task, in a data set. Elsewhere the learner adds those.
+    TASK = "task"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,11 @@ class Field:
     widened: bool = False
     #: True for an action mask that allows nothing at a dead end, where the env takes any action and ends the episode.
     may_be_empty: bool = False
+
+    @property
+    def is_info(self) -> bool:
+        """Whether it is an entry of the env's outside its specs, which may come, go and change its form."""
+        return self.role is Role.INFO and self.also_under_next
 
     def __str__(self) -> str:
         return f"shape {list(self.shape)} and dtype {self.dtype}"
@@ -119,6 +126,15 @@ class Schema:
             elif key[-1:] == TRUNCATED:
                 terminated = arrays.get(key[:-1] + TERMINATED)
                 arrays[key][index] |= True if terminated is None else ~terminated[index]
+
+    def difference(self, other: Schema) -> tuple[str, str, str] | None:
+        """A key in which they differ, and its form in each. Order, roles and the env's info entries do not count."""
+        for key in (*other.unpacked, *self.unpacked):
+            fields = [each.unpacked.get(key) for each in (self, other)]
+            ours, theirs = (str(field or "nothing") for field in fields)
+            if ours != theirs and not all(field is None or field.is_info for field in fields):
+                return format_key(key), ours, theirs
+        return None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and list(self.fields.items()) == list(other.fields.items())

@@ -21,12 +21,13 @@ from distcollect.data.specs import Device, TensorSpec
 from distcollect.envs.array_env import ArrayEnv
 from distcollect.envs.creator import EnvCreator, one_each
 from distcollect.envs.native import NativeEnv
+from distcollect.process.worker_info import get_worker_info
 from distcollect.util import checks
 
 Factory = Callable[..., Any]
 _SPECS = ("observation_spec", "action_spec", "state_spec")
 #: What a batch sets on itself, besides the attributes that our classes name.
-_SET_ON_INSTANCES = {"num_envs", "use_buffers", "device", "started", "_creators", "_adopted"}
+_SET_ON_INSTANCES = {"num_envs", "use_buffers", "device", "started", "_creators", "_adopted", "_worker"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,8 @@ class EnvBatch(NativeEnv):
         factories = one_each("create_env_fn", create_env_fn, self.num_envs)
         options = one_each("create_env_kwargs", create_env_kwargs, self.num_envs)
         self._creators = [EnvCreator(as_factory(make), kwargs) for make, kwargs in zip(factories, options, strict=True)]
+        #: That of the factory that made it. Its envs are made later.
+        self._worker = get_worker_info()
         #: Whether it has been reset, stepped or seeded. Reading its specs does not count.
         self.started = False
         #: Each spec that was taken from the envs, and its `repr` at that time.

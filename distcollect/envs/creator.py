@@ -38,7 +38,7 @@ class EnvCreator:
         self.create_env_kwargs = {**(create_env_kwargs or {}), **kwargs}
         self._backend = current_backend()
 
-    def __call__(self, **kwargs: Any) -> Any:
+    def __call__(self, /, **kwargs: Any) -> Any:
         """Make an env.
 
         Args:

@@ -24,9 +24,11 @@ from distcollect.loop.actions import select
 from distcollect.loop.env import Bound
 from distcollect.loop.errors import SpecsChanged
 from distcollect.loop.tape import Rows, Tape
+from distcollect.process import worker_info
 from distcollect.process.hardware import share_cpus
 from distcollect.process.shutdown import wind_up
 from distcollect.process.warning_relay import SeenWarnings
+from distcollect.process.worker_info import WorkerInfo
 from distcollect.shipping.context import Context
 from distcollect.shipping.generators import seeding_shared_generators
 from distcollect.shipping.pickling import serialize
@@ -85,11 +87,16 @@ class ParallelEnv(EnvBatch):
             # From numpy's generator, so that what the factories draw is seeded if this process is.
             seeds = spawn_seeds(int(np.random.randint(2**31)), self.num_envs)
             common = {"context": Context.capture(), "num_envs": self.num_envs}
+            infos = worker_info.split(self._worker, self.num_envs)
             builds = {
-                i: {"creator": serialize("create_env_fn", creator), "seed": seeds[i], **common}
+                i: {"creator": serialize("create_env_fn", creator), "seed": seeds[i], "info": infos[i], **common}
                 for i, creator in enumerate(seeding_shared_generators(self._creators))
             }
-            self._adopt(list(processes.ask("build", builds).values()))
+            descriptions, indices_read = zip(*processes.ask("build", builds).values(), strict=True)
+            for info, indices in zip(infos, indices_read, strict=True):
+                if info and info.place:
+                    info.place.read = indices
+            self._adopt(descriptions)
             self._share_memory(processes)
             self._last_infos = [{}] * self.rows
         except BaseException:
@@ -228,13 +235,19 @@ def _put_unshared(tape: Tape, rows: Rows, t: int, unshared: _Unshared) -> None:
 class _RemoteEnv:
     """One env in its own process, on a tape of one step. `ParallelEnv` calls these methods by name."""
 
-    def build(self, *, context: Context, creator: bytes, num_envs: int, seed: int) -> Description:
+    def build(
+        self, *, context: Context, creator: bytes, num_envs: int, seed: int, info: WorkerInfo | None
+    ) -> tuple[Description, list[int]]:
+        """Also returns the values of `env_index` that were read."""
         share_cpus(num_envs)
+        worker_info.give_to_process(info)
         context.apply()
         seed_globals(seed)
         self._env = as_array_env(pickle.loads(creator)())
         self._env.start()
-        return self.describe()
+        if info and isinstance(self._env, EnvBatch):
+            worker_info.give_to_process(info.at(None))
+        return self.describe(), info.place.indices_read() if info and info.place else []
 
     def describe(self) -> Description:
         """It also lays the tape out for the specs as they are now."""

@@ -17,6 +17,7 @@ from distcollect.envs.creator import as_array_env
 from distcollect.loop.env import Bound
 from distcollect.loop.errors import SpecsChanged, add_place
 from distcollect.loop.tape import Tape
+from distcollect.process import worker_info
 from distcollect.util.seeding import spawn_seeds
 
 T = TypeVar("T")
@@ -54,7 +55,11 @@ class SerialEnv(EnvBatch):
 
     @functools.cached_property
     def _envs(self) -> list[ArrayEnv]:
-        return [as_array_env(create()) for create in self._creators]
+        envs = []
+        for create, info in zip(self._creators, worker_info.split(self._worker, self.num_envs), strict=True):
+            with worker_info.given(info):
+                envs.append(as_array_env(create()))
+        return envs
 
     def _describe(self) -> None:
         self._adopt([Description.of(env) for env in self._envs])

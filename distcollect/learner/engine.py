@@ -23,6 +23,7 @@ from distcollect.transport.messages import (
     Busy,
     Event,
     Failed,
+    FilesClosed,
     Joined,
     Lost,
     NodeSpec,
@@ -30,6 +31,7 @@ from distcollect.transport.messages import (
     Reply,
     Retiring,
     ServerReport,
+    Stored,
     Weights,
 )
 from distcollect.util.errors import WorkerError
@@ -121,6 +123,8 @@ class Engine:
                 for call in self._calls.join(event.worker):
                     self._pool.send(call)
                 self._batches.join(event.worker)
+            case Stored() | FilesClosed():
+                self._batches.hear(event)
             case Reply():
                 self._calls.receive(event)
             case Notice():
@@ -222,9 +226,10 @@ class Engine:
             what = f"{count} of {self._batches.nodes} nodes to join"
             return bool(self._wait_for(what, lambda: self._batches.ready_nodes() >= count, deadline))
 
-    def collect(self, weights: Weights, *, deadline: float) -> Buffer | None:
-        """The next batch. After None, the request stays open."""
-        self._memory.pin_what_was_missing()
+    def request(
+        self, weights: Weights, ready: Callable[[], T | None], *, what: str, deadline: float = math.inf
+    ) -> T | None:
+        """Have workers collect with these weights until `ready` gives `what`. After None, the request stays open."""
         with self._lock:
             self.raise_if_ended()
             if weights.version != self._version_sent:
@@ -236,7 +241,13 @@ class Engine:
                 if tasks := self._batches.describe_work([0]):
                     error.message += f"\nIt was running {tasks}"
                 raise
-            if (batch := self._wait_for("a batch", self._scheduler.deliver, deadline)) is None:
+            return self._wait_for(what, ready, deadline)
+
+    def collect(self, weights: Weights, *, deadline: float) -> Buffer | None:
+        """The next batch, as for `request`."""
+        self._memory.pin_what_was_missing()
+        with self._lock:
+            if (batch := self.request(weights, self._scheduler.deliver, what="a batch", deadline=deadline)) is None:
                 return None
             buffer = self._buffers.pop(batch.number, None)
             self.raise_if_ended()  # a signal handler may have closed the engine since the wait

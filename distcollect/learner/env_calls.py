@@ -78,7 +78,7 @@ class EnvCalls:
         self._number, self._name, self._lasting = next(self._numbers), name, call if lasts else None
         self.awaited, self._replies = set(workers), {}
         return [
-            Call(worker=worker, number=self._number, name=self._name, pickled=call.pickled)
+            Call(worker=worker, number=self._number, name=self._name, pickled=call.pickled, lasts=lasts)
             for worker in sorted(workers)
         ]
 
@@ -104,7 +104,9 @@ class EnvCalls:
         calls = self._repeat(worker, self.configuration)
         if self._lasting is not None:
             self.awaited.add(worker)
-            calls.append(Call(worker=worker, number=self._number, name=self._name, pickled=self._lasting.pickled))
+            calls.append(
+                Call(worker=worker, number=self._number, name=self._name, pickled=self._lasting.pickled, lasts=True)
+            )
         return calls
 
     def _repeat(self, worker: int, calls: Mapping[str, EnvCall]) -> list[Call]:
@@ -112,7 +114,8 @@ class EnvCalls:
         numbers = {name: next(self._numbers) for name in pickles}
         self._repeats |= {number: (worker, name) for name, number in numbers.items()}
         return [
-            Call(worker=worker, number=numbers[name], name=name, pickled=pickled) for name, pickled in pickles.items()
+            Call(worker=worker, number=numbers[name], name=name, pickled=pickled, lasts=True)
+            for name, pickled in pickles.items()
         ]
 
     def lose(self, workers: Collection[int]) -> None:

@@ -60,7 +60,7 @@ class Run:
         rank: Callable[[], int],
     ) -> None:
         self._batches, self._spec_of, self._options, self._min_nodes = batches, spec_of, batches.options, min_nodes
-        self._storing_device = storing_device
+        self._storing_device, self.policies = storing_device, policies
         self.versions, self.total_frames = versions, batches.total_frames
         #: It is alike on all ranks, so that any of them can resume from any checkpoint.
         self.seed, self._rank = seed, rank
@@ -117,6 +117,10 @@ class Run:
         except BaseException as error:
             self.close(error)
             raise
+
+    def wait_for_nodes(self) -> None:
+        with self._or_close():
+            self._engine.wait_for_nodes(self._min_nodes)
 
     def is_finished(self) -> bool:
         total = self.total_frames

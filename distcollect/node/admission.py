@@ -10,12 +10,12 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from distcollect.transport.messages import Call, Collect, SharedWeights
+from distcollect.transport.messages import Call, CloseFiles, Collect, SharedWeights
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Waiting:
-    command: Collect | Call
+    command: Collect | Call | CloseFiles
     #: The version that was the newest when it came.
     version: int
     #: That version, unless a newer one will do. It then need not be kept.
@@ -45,7 +45,7 @@ class Admission:
         self._queues.pop(worker, None)
         self.finish(worker)
 
-    def add(self, command: Collect | Call, newest: SharedWeights | None) -> None:
+    def add(self, command: Collect | Call | CloseFiles, newest: SharedWeights | None) -> None:
         """A command for a lost worker is dropped."""
         if (queue := self._queues.get(command.worker)) is not None:
             needs_it = isinstance(command, Collect) and not self._newer_will_do
@@ -56,12 +56,12 @@ class Admission:
         """The worker has answered its credit."""
         self._running.pop(worker, None)
 
-    def release(self, newest: SharedWeights | None) -> Iterator[SharedWeights | Collect | Call]:
+    def release(self, newest: SharedWeights | None) -> Iterator[SharedWeights | Collect | Call | CloseFiles]:
         """The commands to pass on now, each credit after its version."""
         queues = [queue for worker, queue in self._queues.items() if queue and worker not in self._running]
         too_large: set[int] = set()
         for queue in sorted(queues, key=lambda queue: queue[0].version):
-            while queue and isinstance(call := queue[0].command, Call):
+            while queue and not isinstance(call := queue[0].command, Collect):
                 queue.popleft()
                 yield call
             if not queue or (weights := self._choose(queue[0], newest, too_large)) is None:

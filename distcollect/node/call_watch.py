@@ -28,6 +28,9 @@ _KINDS = {
     "act": _POLICY,
     "step_into": _STEP,
 }
+#: Calls that only some credits bring.
+_FACTORY, _JUDGING = "the env's factory", "summarize or keep"
+_OCCASIONAL = {"rebuild_env": _FACTORY, "judge_episode": _JUDGING}
 _ENV_METHOD = "call"
 _LOOP = "_fill_tape"
 _WAIT_FOR_SERVER = "ask_server"
@@ -54,6 +57,7 @@ class CallWatch:
     def __init__(self, *, worker: int, limits: Limits, is_served: bool = False) -> None:
         self._untimed = {_POLICY} if is_served else set()
         self._worker, self._fragment_timeout = worker, limits.fragment_timeout
+        self._startup_timeout = limits.startup_timeout
         timeouts = [limits.heartbeat_timeout, limits.fragment_timeout, limits.step_timeout]
         self.interval = min(1, *(each / 5 for each in timeouts if each and not isinstance(each, str)))
         self._limits = CallLimits(limits.step_timeout)
@@ -75,6 +79,8 @@ class CallWatch:
     def finish(self, command: Command | Inference) -> None:
         self._running = None
         self._finished_kinds.update(kinds_in(command))
+        if isinstance(command, Collect) and (group := command.group) is not None:
+            self._finished_kinds.update([_FACTORY] * bool(group.env_kwargs) + [_JUDGING] * bool(group.labels))
 
     def abandon(self) -> None:
         """The command was cut short, so its last call says nothing about how long such calls take."""
@@ -105,7 +111,8 @@ class CallWatch:
             yield LearnedLimits(seconds=self._limits.learned)
 
         busy_seconds = time.monotonic() - running[1] if running else 0
-        if timed and timed.seconds >= self._limits.limit(kind := timed.call.kind):
+        kind = timed.call.kind if timed else ""
+        if timed and timed.seconds >= max(self._limits.limit(kind), self._startup_timeout if kind == _FACTORY else 0):
             yield Leaving(reason=f"it was stuck in {kind} {locate(stack)} for {self._limits.explain(kind)}")
         elif self._fragment_timeout and busy_seconds > self._fragment_timeout:
             yield Leaving(reason=f"it was stuck {locate(stack)} for fragment_timeout={self._fragment_timeout:g} s")
@@ -151,6 +158,8 @@ def find_call(stack: list[FrameType], command: Command | Inference) -> RunningCa
             return RunningCall(kind=_POLICY, frame=frame)
         if isinstance(command, Call) and name == _ENV_METHOD:
             return RunningCall(kind=kinds[0], frame=frame)
+        if name in _OCCASIONAL:
+            return RunningCall(kind=_OCCASIONAL[name], frame=frame)
         if isinstance(command, Collect) and (kind := _KINDS.get(name)):
             if kind not in kinds:  # random actions may be drawn through `act`, or in the place of a missing policy
                 return RunningCall(kind=_RANDOM_ACTIONS, frame=frame)

@@ -67,7 +67,7 @@ from distcollect.transport.messages import (
 )
 from distcollect.transport.weights import SharedWeightsReceiver, WeightsReceiver
 from distcollect.util import private_folder
-from distcollect.util.errors import LaunchError, WorkerError, headline
+from distcollect.util.errors import LaunchError, WorkerError, headline, is_final
 from distcollect.worker.worker import Worker
 
 _GRACE_SECONDS = 1.5  # for the main thread to begin closing, once the supervisor is gone
@@ -289,14 +289,19 @@ class _Node:
 
     def _explain(self, error: BaseException) -> Failed | Leaving:
         """What to tell the supervisor about the exception that is being handled."""
+        fails_its_task = False
+        if isinstance(self._target, Worker) and self._spec.storage is not None and not is_final(error):
+            fails_its_task = True
+            self._target.close_files()
         if isinstance(error, EnvProcessLost):
             return Leaving(reason=str(error), planned=self._was_warned)
         _log(trace := traceback.format_exc())
         if isinstance(error, LaunchError) and not self._is_its_own_worker:  # it could not start its workers
             return Failed(error=LaunchError, message=error.message, stage=error.stage)
         what = headline(error.__cause__ if isinstance(error, EnvRaised) and error.__cause__ else error)
-        if isinstance(error, EnvRaised) and self._spec.limits.on_env_error == "restart":
-            return Leaving(reason=f"its env raised {what}", traceback=trace)
+        if fails_its_task or (isinstance(error, EnvRaised) and self._spec.limits.on_env_error == "restart"):
+            reason = f"{'its env' if isinstance(error, EnvRaised) else 'it'} raised {what}"
+            return Leaving(reason=reason, traceback=trace, planned=fails_its_task and self._was_warned)
         return Failed(error=WorkerError, message=what, stage="user code", traceback=trace)
 
     def _emit(self, event: Event | Leaving) -> None:
@@ -305,7 +310,8 @@ class _Node:
             event = Leaving(reason=TIME_LIMIT_WARNING, planned=True)
         elif isinstance(event, Failed) and event.served and not event.traceback and event.error is WorkerError:
             event = Leaving(reason=event.message)  # its server keeps dying, and may fare better on another host
-        self._watch.pause()
+        if threading.current_thread() is threading.main_thread():  # files are closed while a step may be stuck
+            self._watch.pause()
         try:
             self._pass_on_warnings()
             self._channel.send(event)

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from distcollect.data.fragment import Fragment
 from distcollect.launch.local import LocalLauncher
 from distcollect.node.admission import Admission
 from distcollect.policy.supply import BuiltPolicy
@@ -20,6 +19,7 @@ from distcollect.supervise.fleet import Fleet
 from distcollect.transport.messages import (
     Busy,
     Call,
+    CloseFiles,
     Collect,
     Command,
     Event,
@@ -29,6 +29,7 @@ from distcollect.transport.messages import (
     Lost,
     NodeSpec,
     Notice,
+    Result,
     ServerLoad,
     ServerReport,
     SharedWeights,
@@ -133,7 +134,7 @@ class ServedFleet(Fleet):
     def send_credits(self, credits: Iterable[Collect]) -> None:
         self._admit_commands(credits)
 
-    def _admit_commands(self, commands: Iterable[Collect | Call] = ()) -> None:
+    def _admit_commands(self, commands: Iterable[Collect | Call | CloseFiles] = ()) -> None:
         with self._admission_lock:
             for command in commands:
                 self._server_of[command.worker].admission.add(command, self._newest)
@@ -164,7 +165,7 @@ class ServedFleet(Fleet):
     # In the fleets' threads.
 
     def _on_event_of_worker(self, event: Event) -> None:
-        if isinstance(event, Fragment):
+        if isinstance(event, Result):
             with self._admission_lock:
                 self._server_of[event.worker].admission.finish(event.worker)
                 self._admit_commands()

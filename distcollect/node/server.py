@@ -7,6 +7,7 @@ import pickle
 import select
 import socket
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ from distcollect.transport import pipe
 from distcollect.transport.messages import Answer, Event, Joined, NodeSpec, Request, ServerLoad, SharedWeights
 from distcollect.transport.pipe import Pipe, Waiter
 from distcollect.transport.weights import open_shared
+from distcollect.util.errors import is_final
 from distcollect.util.seeding import seed_call, seed_globals
 from distcollect.worker.policies import make_policy, naming_hooks
 
@@ -70,6 +72,7 @@ class PolicyServer:
         assert spec.serving is not None
         self._device, self._most_rows = spec.workers[0].device, spec.serving.max_inference_rows
         self._door, self._emit = door, emit
+        self._tasks_take_errors = spec.storage is not None
         seed_globals(seed := spec.own_seed())
         self._policy, built = make_policy(spec, seed=seed)
         # The process does nothing else, so these hold for good.
@@ -124,10 +127,18 @@ class PolicyServer:
             bundle = {key: np.concatenate([each.bundle[key] for each in clients]) for key in oldest.bundle}
         try:
             outputs = self._checked_call(oldest.actor, bundle, oldest.seed)
-        except BaseException:
-            with naming_hooks(self._policy):
-                raise
-        answer, start = Answer(oldest.actor.reads_is_init), 0
+            answer, start = Answer(oldest.actor.reads_is_init), 0
+        except BaseException as error:
+            if not self._tasks_take_errors or is_final(error) or not isinstance(error, Exception):
+                with naming_hooks(self._policy):
+                    raise
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # it raises if the error has left CUDA unusable
+            if len(clients) > 1:  # to find out whose rows it was
+                for client in clients:
+                    self.send(Inference([client]))
+                return
+            outputs, answer, start = {}, Answer(False, traceback.format_exc()), 0
         for client in clients:
             own, start = slice(start, start + client.rows), start + client.rows
             try:

@@ -21,6 +21,7 @@ from distcollect.policy.saved_state import SavedState
 from distcollect.policy.some_rows import bundled, unbundled
 from distcollect.policy.supply import some_names
 from distcollect.shipping.generators import rewinder
+from distcollect.util.errors import final
 
 #: A call of the policy that can be made again, with the same inputs and the same state of every generator.
 Call = Callable[[], Arrays]
@@ -89,12 +90,13 @@ class MemoryCheck:
                 if again.keys() != outputs.keys() or not all(
                     self._are_equal(outputs[key], again[key]) for key in again
                 ):
-                    raise ValueError(
+                    problem = (
                         f"the policy remembers earlier calls in {some_names(self._changed)}: it gave other outputs for "
                         f"the same input. With {self._setting} each call has other rows, which that would mix up. Keep "
                         "state in the TensorDict, under 'next', and leave a queue of actions to action_chunk. Push a "
                         "schedule from the script, and call eval() on a layer that updates itself"
                     )
+                    raise final(ValueError(problem))
         return outputs
 
     def _are_equal(self, one: np.ndarray, other: np.ndarray) -> bool:

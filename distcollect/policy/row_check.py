@@ -14,6 +14,7 @@ from distcollect.policy.acting import ActingPolicy
 from distcollect.policy.memory_check import difference, undoing_trials
 from distcollect.policy.networks import modules_of
 from distcollect.policy.some_rows import count_rows
+from distcollect.util.errors import final
 from distcollect.util.seeding import global_fingerprint
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -29,9 +30,11 @@ def refuse_batch_statistics(policy: ActingPolicy) -> None:
         if module.training or not getattr(module, "track_running_stats", True):
             state = "is in train mode" if module.training else "has track_running_stats=False"
             remedy = "call its eval()" if module.training else "use another norm, such as LayerNorm"
-            raise ValueError(
-                f"the policy's batch norm {name!r} {state}, so under inference='node' one worker's rows would be "
-                f"normalised by those of others: {remedy}"
+            raise final(
+                ValueError(
+                    f"the policy's batch norm {name!r} {state}, so under inference='node' one worker's rows would be "
+                    f"normalised by those of others: {remedy}"
+                )
             )
 
 
@@ -56,7 +59,7 @@ class RowCheck:
         with undoing_trials(self._policy):
             for row in (0, count_rows(bundle) - 1):
                 if keys := self._changed_by_others(call, bundle, row=row):
-                    raise _mixes_rows(min(keys))
+                    raise final(_mixes_rows(min(keys)))
 
     def _changed_by_others(self, call: Callable[[Arrays, int], Arrays], bundle: Arrays, *, row: int) -> list[Key]:
         """Which random numbers a row gets may depend on the others, and does no harm.

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Mapping
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from distcollect.data import plain
 from distcollect.data.arrays import leaves
 from distcollect.data.weights import Form, Snapshot, Supplied, digest
 from distcollect.policy import networks as nets
 from distcollect.policy import values
 from distcollect.policy.entries import Path
-from distcollect.policy.holdings import Holdings
+from distcollect.policy.holdings import Holdings, format_path
 from distcollect.policy.networks import uncompiled
 from distcollect.policy.values import StoredValue
 
@@ -106,7 +110,7 @@ class BuiltPolicy:
     """What `policy_factory` made on one worker."""
 
     catalogue: Catalogue
-    #: A hash of each tensor's values.
+    #: As from `digests_of`.
     digests: Mapping[str, bytes]
 
     @staticmethod
@@ -114,8 +118,26 @@ class BuiltPolicy:
         tensors = holdings.tensors()
         return BuiltPolicy(
             catalogue=Catalogue.of(holdings, {name: Form.of(tensor) for name, tensor in tensors.items()}),
-            digests={name: digest(tensor) for name, tensor in tensors.items()},
+            digests=digests_of(holdings),
         )
+
+
+def digests_of(source: Holdings | Mapping[str, Any]) -> dict[str, bytes]:
+    """A hash of each of a policy's tensors, and of each plain value that holds arrays, as numpy or JAX weights do."""
+    if not isinstance(source, Holdings):
+        return {name: digest(each) for name, each in _by_name(source).items() if isinstance(each, torch.Tensor)}
+    bare = {format_path(path): b"".join(_array_digests(value)) for path, value in source.values().items()}
+    hashed = {name: hashlib.sha256(digests).digest() for name, digests in bare.items() if digests}
+    return hashed | {name: digest(tensor) for name, tensor in source.tensors().items()}
+
+
+def _array_digests(value: Any) -> Iterator[bytes]:
+    if isinstance(value, torch.Tensor):
+        yield digest(value)
+    elif isinstance(value, np.ndarray) or plain.is_jax_array(value):
+        yield hashlib.sha256(np.asarray(value).tobytes()).digest()
+    elif plain.is_container(value) and not plain.are_scalars(parts := plain.parts_of(value)):
+        yield from itertools.chain.from_iterable(map(_array_digests, parts))
 
 
 class BuiltPolicies:
@@ -125,7 +147,7 @@ class BuiltPolicies:
     """
 
     def __init__(self) -> None:
-        self._first: BuiltPolicy | None = None
+        self.first: BuiltPolicy | None = None
         self._first_worker = 0
         #: The arguments of the calls to `check` that came before any worker had joined.
         self._unchecked: collections.deque[tuple[Mapping[str, Form | None], bool]] = collections.deque()
@@ -136,10 +158,10 @@ class BuiltPolicies:
 
     def check(self, given: Mapping[str, Form | None], *, must_be_complete: bool) -> None:
         """Raise a `ValueError` if these entries do not fit. If no worker has joined yet, `admit` raises it."""
-        if self._first is None:
+        if self.first is None:
             self._unchecked.append((given, must_be_complete))
             return
-        catalogue = self._first.catalogue
+        catalogue = self.first.catalogue
         required = catalogue.forms.keys() - catalogue.optional if must_be_complete else ()
         catalogue.require_fit(catalogue.rename(given), required=required)
 
@@ -147,22 +169,22 @@ class BuiltPolicies:
         """Raise a `ValueError` if this worker would not act as the others do."""
         if built is None:
             return
-        if self._first is None:
-            self._first, self._first_worker = built, worker
-        ours, theirs = self._first.catalogue.forms, built.catalogue.forms
+        if self.first is None:
+            self.first, self._first_worker = built, worker
+        ours, theirs = self.first.catalogue.forms, built.catalogue.forms
         if different := [name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)]:
             raise ValueError(
                 f"policy_factory must build the same policy every time, but those of workers {self._first_worker} and "
                 f"{worker} differ in the presence, shape or dtype of {some_names(different)}"
             )
-        self._unequal |= {name: worker for name in ours if built.digests[name] != self._first.digests[name]}
+        self._unequal |= {name: worker for name in ours if built.digests[name] != self.first.digests[name]}
         self._finish_checks()
 
     def fit(self, version: Snapshot) -> Snapshot:
         """`version` under the workers' own names. One of them must have joined."""
-        if self._first is None:
+        if self.first is None:
             return version
-        tensors = self._first.catalogue.rename(version)
+        tensors = self.first.catalogue.rename(version)
         self._supplied = set(tensors)
         self._finish_checks()
         return tensors

@@ -27,10 +27,24 @@ def mark_of(pid: int) -> int:
     return 1 << 62 | start_time << _PID_BITS | pid
 
 
+def is_alive(pid: int, *, mark: int) -> bool:
+    """Whether the process that had this id and mark still runs, or is stopped."""
+    try:
+        return mark_of(pid) == mark and Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except OSError:
+        return False
+
+
 def take_mark() -> None:
     """Mark this process, and whatever it starts from now on."""
     with contextlib.suppress(ValueError, OSError):  # the site has set a hard limit
         resource.setrlimit(_RLIMIT_LOCKS, (mark_of(os.getpid()), resource.RLIM_INFINITY))
+
+
+def spare(pid: int) -> None:
+    """Take the mark from a child that is to outlive this process."""
+    with contextlib.suppress(ValueError, OSError):  # as in `take_mark`
+        resource.prlimit(pid, _RLIMIT_LOCKS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 
 
 def kill_marked(mark: int) -> None:

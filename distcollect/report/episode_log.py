@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcollect.data.arrays import Arrays, Key, Shape
+from distcollect.data.arrays import Arrays
 from distcollect.data.fragment import Fragment, in_stretches
 from distcollect.data.infos import unpickled_infos
-from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, TRAJ_IDS
+from distcollect.data.keys import NEXT_DONE, NEXT_TERMINATED, TASK_ID, TRAJ_IDS
 from distcollect.data.pieces import Pieces
 from distcollect.data.recording import IN_A_GAP, Episodes, Played
-from distcollect.data.schema import Role, Schema
+from distcollect.data.rewards import Rewards
 
 _LOGGED = 10_000
 _IN_STATISTICS = 100
@@ -26,52 +25,11 @@ _TERMINATED, _TRUNCATED, _CUT, _LOST = range(4)
 _ENDS = ("terminated", "truncated", "cut", "lost")
 
 
-class _Rewards:
-    """Makes a trajectory's *totals*: its length, and then all its returns side by side."""
-
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
-        self._places: dict[Key, tuple[slice, Shape]] = {}
-        self._width = 1
-        for key, field in schema.unpacked.items():
-            if field.role is Role.REWARD and key[0] == "next":
-                size = math.prod(field.shape)
-                self._places[key] = slice(self._width, self._width + size), field.shape
-                self._width += size
-
-    def add_up(self, arrays: Arrays, pieces: Pieces) -> np.ndarray:
-        """The totals of each piece."""
-        totals = np.empty((len(pieces.lengths), self._width))
-        totals[:, 0] = pieces.lengths
-        for key, (place, _) in self._places.items():
-            steps = arrays[key].reshape(arrays[NEXT_DONE].size, -1).astype(np.float64)
-            totals[:, place] = np.add.reduceat(steps, pieces.first_steps)
-        return totals
-
-    def as_numbers(self, totals: np.ndarray) -> np.ndarray:
-        """One return for each trajectory: the sum of the root's, or else the mean of the agents'."""
-        root = self._places.get(NEXT_REWARD)
-        numbers: np.ndarray = totals[:, 1:].mean(axis=1) if root is None else totals[:, root[0]].sum(axis=1)
-        return numbers
-
-    def describe(self, totals: np.ndarray) -> Iterator[dict[str, Any]]:
-        """Each trajectory's "return", and its "returns" if there are groups of agents."""
-        values = {
-            key: totals[:, place].reshape(-1, *(shape[:-1] if shape[-1:] == (1,) else shape)).tolist()
-            for key, (place, shape) in self._places.items()
-        }
-        root = values.pop(NEXT_REWARD, None) or self.as_numbers(totals).tolist()
-        groups = {key[1] if len(key) == 3 else key[1:-1]: each for key, each in values.items()}
-        for index, value in enumerate(root):
-            by_group = {group: each[index] for group, each in groups.items()}
-            yield {"return": value, "returns": by_group} if groups else {"return": value}
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Ended:
     """Trajectories that ended together, as arrays. They become dicts only if somebody asks."""
 
-    rewards: _Rewards
+    rewards: Rewards
     totals: np.ndarray
     traj_ids: np.ndarray
     worker_ids: np.ndarray
@@ -80,6 +38,8 @@ class _Ended:
     #: Pickled lists of infos, by slot, and the slot from whose list each trajectory takes the next.
     infos: Mapping[int, bytes]
     slots: np.ndarray
+    #: None in a run without tasks.
+    task_ids: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -88,10 +48,11 @@ class _Ended:
         infos = {slot: unpickled_infos(pickled) for slot, pickled in self.infos.items()}
         columns = (self.totals[:, 0], self.traj_ids, self.worker_ids, self.versions, self.ends, self.slots)
         rows = zip(self.rewards.describe(self.totals), *(column.tolist() for column in columns), strict=True)
-        for returns, length, traj_id, worker_id, version, end, slot in rows:
+        for place, (returns, length, traj_id, worker_id, version, end, slot) in enumerate(rows):
             yield returns | {
                 "length": int(length),
                 "traj_id": traj_id,
+                **({} if self.task_ids is None else {"task_id": int(self.task_ids[place])}),
                 "worker_id": worker_id,
                 "policy_version": version,
                 "end": _ENDS[end],
@@ -149,7 +110,7 @@ class _Unfinished:
     """Where the rows of some fragments stood after them. The arrays are [fragments, rows, ...]."""
 
     sources: list[Fragment]
-    rewards: _Rewards
+    rewards: Rewards
     is_running: np.ndarray
     traj_ids: np.ndarray
     totals: np.ndarray
@@ -165,7 +126,7 @@ class EpisodeLog:
 
     def __init__(self, *, counts_cuts: bool) -> None:
         self._counts_cuts = counts_cuts
-        self._rewards: _Rewards | None = None
+        self._rewards: Rewards | None = None
         #: By worker: its last delivered fragment, as a place among those that came with it.
         self._unfinished: dict[int, tuple[_Unfinished, int]] = {}
         self._log: collections.deque[_Ended] = collections.deque()
@@ -276,13 +237,14 @@ class EpisodeLog:
                     self._break_off(before, place, rows, _CUT)
 
     @np.errstate(all="ignore")
-    def add_episodes(self, arrays: Arrays, sources: Mapping[int, Fragment]) -> None:
+    def add_episodes(self, arrays: Arrays, sources: Mapping[int, Fragment], *, has_tasks: bool) -> None:
         """Take in a batch of whole episodes, end to end: [1, 1, steps, ...]."""
         pieces = Pieces(arrays[NEXT_DONE][..., 0])
         last_steps, totals = pieces.last_steps, self._rewards_of(sources[0]).add_up(arrays, pieces)
         ends_of_slots = np.cumsum([sources[slot].layout.steps for slot in sorted(sources)])
         slots, is_cut = np.searchsorted(ends_of_slots, last_steps, side="right"), np.zeros(len(totals), bool)
-        self._end(_ends_at(arrays, last_steps, totals=totals, is_cut=is_cut, slots=slots), sources)
+        ends = _ends_at(arrays, last_steps, totals=totals, is_cut=is_cut, slots=slots)
+        self._end(ends, sources, task_ids=arrays[TASK_ID].take(last_steps) if has_tasks else None)
         self._trim(limit=max(_LOGGED, len(totals)))
 
     def lose(self, worker: int, *, before_serial: int) -> None:
@@ -299,13 +261,13 @@ class EpisodeLog:
         with np.errstate(all="ignore"):
             return list(itertools.islice((each for ended in log for each in ended.as_dicts()), dropped, None))
 
-    def _rewards_of(self, source: Fragment) -> _Rewards:
+    def _rewards_of(self, source: Fragment) -> Rewards:
         assert source.schema is not None
         if self._rewards is None or self._rewards.schema is not source.schema:
-            self._rewards = _Rewards(source.schema)
+            self._rewards = Rewards(source.schema)
         return self._rewards
 
-    def _end(self, ends: _Ends, sources: Mapping[int, Fragment]) -> None:
+    def _end(self, ends: _Ends, sources: Mapping[int, Fragment], *, task_ids: np.ndarray | None = None) -> None:
         """Log and count these trajectories."""
         if not len(ends.totals):
             return
@@ -320,12 +282,18 @@ class EpisodeLog:
             ends=ends.kinds,
             infos={slot: source.final_infos for slot, source in sources.items() if source.final_infos},
             slots=ends.slots,
+            task_ids=task_ids,
         )
         self._keep(ended)
         counted = ends.totals if self._counts_cuts else ends.totals[ends.kinds != _CUT]
-        self.episodes += len(counted)
-        self.returns.extend(self._rewards.as_numbers(counted[-_IN_STATISTICS:]).tolist())
-        self.lengths.extend(counted[-_IN_STATISTICS:, 0].astype(int).tolist())
+        latest = counted[-_IN_STATISTICS:]
+        self.count(len(counted), self._rewards.as_numbers(latest).tolist(), latest[:, 0].astype(int).tolist())
+
+    def count(self, episodes: int, returns: list[float], lengths: list[int]) -> None:
+        """Take episodes into the statistics, with the returns and lengths of the latest of them."""
+        self.episodes += episodes
+        self.returns.extend(returns)
+        self.lengths.extend(lengths)
 
     def _break_off(self, before: _Unfinished, place: int, chosen: np.ndarray, end: int) -> None:
         """Log the chosen rows' trajectories, which got no further than the fragment at `place`."""

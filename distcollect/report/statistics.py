@@ -10,7 +10,7 @@ from typing import Any
 
 from distcollect.data.fragment import BUSY_WITH, WARM_UP, Fragment
 from distcollect.report.episode_log import EpisodeLog
-from distcollect.transport.messages import ServerReport
+from distcollect.transport.messages import Result, ServerReport, Stored
 
 _NOT_BUSY = (0.0, 0.0, 0.0)
 
@@ -41,19 +41,31 @@ class Statistics:
         return waited if since is None else waited + time.perf_counter() - since
 
     def count_batch(self, *, version: int, fragments: Iterable[Fragment]) -> None:
-        assert self._first_credit_at is not None
-        self._elapsed, lag = time.perf_counter() - self._first_credit_at, 0
+        lag = 0
         for fragment in fragments:
-            node = self._node_of(fragment.worker)
-            self._frames[node] += fragment.layout.rows * fragment.layout.steps
-            (env, policy, packing), more = self._busy_seconds.get(node, _NOT_BUSY), fragment.busy_seconds
-            self._busy_seconds[node] = env + more[0], policy + more[1], packing + more[2]
-            if fragment.nan_warning and not self._has_warned_of_nan:
-                self._has_warned_of_nan = True
-                warnings.warn(fragment.nan_warning, RuntimeWarning, stacklevel=1)
+            self._count(fragment, frames=fragment.layout.rows * fragment.layout.steps)
             if fragment.version != WARM_UP:
                 lag = max(lag, version - fragment.version)
         self._lag = lag
+        self._note_time()
+
+    def count_stored(self, results: Iterable[Stored]) -> None:
+        for stored in results:
+            self._count(stored, frames=sum(stored.lengths))
+            self._note_time()
+
+    def _note_time(self) -> None:
+        assert self._first_credit_at is not None
+        self._elapsed = time.perf_counter() - self._first_credit_at
+
+    def _count(self, result: Result, *, frames: int) -> None:
+        node = self._node_of(result.worker)
+        self._frames[node] += frames
+        (env, policy, packing), more = self._busy_seconds.get(node, _NOT_BUSY), result.busy_seconds
+        self._busy_seconds[node] = env + more[0], policy + more[1], packing + more[2]
+        if result.nan_warning and not self._has_warned_of_nan:
+            self._has_warned_of_nan = True
+            warnings.warn(result.nan_warning, RuntimeWarning, stacklevel=1)
 
     def _rate(self, frames: int) -> float:
         return frames / self._elapsed if self._elapsed else 0.0

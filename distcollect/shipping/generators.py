@@ -172,7 +172,7 @@ class _Seeding:
     #: Where those lie among all that it carries.
     places: list[int]
 
-    def __call__(self) -> Any:
+    def __call__(self, /, **kwargs: Any) -> Any:
         carried = list(GeneratorWalk(self.factory).generators.values())
         OwnGenerators([carried[place] for place in self.places], seed=0).seed_for_good(random.getrandbits(64))
-        return self.factory()
+        return self.factory(**kwargs)

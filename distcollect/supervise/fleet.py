@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distcollect.data.fragment import Fragment
 from distcollect.launch import slurm
 from distcollect.launch.base import Job, Launcher, State, TooManyJobs
 from distcollect.launch.first_jobs import start_first_jobs
@@ -33,16 +32,17 @@ from distcollect.transport.messages import (
     PROTOCOL,
     Bundle,
     Busy,
-    Call,
     Collect,
     Command,
     Event,
     Failed,
+    FilesClosed,
     Hello,
     HostLoss,
     LearnedLimits,
     NodeSpec,
     Reply,
+    Result,
     ServerLoad,
     SharedWeights,
     Weights,
@@ -168,6 +168,7 @@ class Fleet(WorkerPool):
                         builds="the policy" if spec.is_server else "its env",
                         workers=tuple(worker.id for worker in spec.workers),
                         now=time.monotonic(),
+                        tasks_take_losses=spec.storage is not None and not spec.is_server,
                     )
                     for number, spec in enumerate(specs, first)
                 ]
@@ -187,10 +188,10 @@ class Fleet(WorkerPool):
         """Never waits. A command for a lost worker is dropped, as its `Lost` event is on the way."""
         if isinstance(command, Collect):
             self.send_credits([command])
-        elif not isinstance(command, Call):
+        elif isinstance(command, Weights | SharedWeights):
             self._weights = command
         elif (peer := self._routes.get(command.worker)) is not None:
-            peer.send_call(command)
+            peer.send(command)
 
     def send_credits(self, credits: Iterable[Collect]) -> None:
         """Like `send` for each, but in one message for each member."""
@@ -353,7 +354,7 @@ class Fleet(WorkerPool):
                 peer.send_limits(LearnedLimits(seconds=self._call_limits.learned))
 
     def _on_message(self, id: v.LaunchId, message: Any) -> None:
-        if isinstance(message, Fragment | Bundle | Reply | Busy | ServerLoad):  # nothing for the supervisor
+        if isinstance(message, Result | Bundle | FilesClosed | Reply | Busy | ServerLoad):  # nothing for the supervisor
             self._emit(message)
             return
         if isinstance(message, LearnedLimits):

@@ -96,6 +96,8 @@ class Member:
     workers: tuple[int, ...]
     #: What it makes before it joins.
     builds: str = "its env"
+    #: Whether a loss of a worker that was ready counts against its task, and so never against `max_restarts` here.
+    tasks_take_losses: bool = False
     #: The incarnation that gets its commands, or that will once it has connected.
     current: Incarnation
     #: The incarnation that is to take over before the current one's time limit.

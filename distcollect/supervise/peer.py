@@ -18,12 +18,12 @@ from distcollect.transport.messages import (
     Call,
     Close,
     Closed,
+    CloseFiles,
     Closing,
     Collect,
     Command,
     Credits,
     Failed,
-    Fragment,
     Heartbeat,
     Joined,
     LearnedLimits,
@@ -31,6 +31,7 @@ from distcollect.transport.messages import (
     NodeSpec,
     Notice,
     Parcel,
+    Result,
     SharedWeights,
     Weights,
 )
@@ -88,8 +89,8 @@ class Peer:
         else:
             self._send_small(message)
 
-    def send_call(self, call: Call) -> None:
-        self._queue(call)
+    def send(self, command: Call | CloseFiles) -> None:
+        self._queue(command)
 
     def send_limits(self, limits: LearnedLimits) -> None:
         """For any thread."""
@@ -218,7 +219,7 @@ class Peer:
             self._commands_sent += 1
             return
         message = channel.unwrap(task)
-        if self._lent and isinstance(message, Fragment) and message.serial == self._lent[0][0]:
+        if self._lent and isinstance(message, Result) and message.serial == self._lent[0][0]:
             self._lent.popleft()
         if not self._is_over and not self._has_ended:
             self._data_bytes += task.size if isinstance(task, Parcel) else 0

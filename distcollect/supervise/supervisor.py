@@ -74,10 +74,19 @@ class Supervisor:
         self._now = self._last_tick = 0.0
         self._actions: list[v.Action] = []
 
-    def add(self, *, name: str, workers: tuple[int, ...], now: float, builds: str = "its env") -> v.LaunchId:
+    def add(
+        self,
+        *,
+        name: str,
+        workers: tuple[int, ...],
+        now: float,
+        builds: str = "its env",
+        tasks_take_losses: bool = False,
+    ) -> v.LaunchId:
         """Take on a member. The caller has submitted its first job, together with others, and reports on that next."""
         first = Incarnation(id=v.LaunchId(len(self.members), 0), created_at=now, avoided=self.bad_hosts)
-        self.members.append(member := Member(name=name, workers=workers, builds=builds, current=first))
+        member = Member(name=name, workers=workers, builds=builds, tasks_take_losses=tasks_take_losses, current=first)
+        self.members.append(member)
         self._member_of_worker.update(dict.fromkeys(workers, member))
         return first.id
 
@@ -364,7 +373,9 @@ class Supervisor:
             member.successor = None
             self._notify(f"the successor of {name} was lost: {why.reason}")
             return
-        if not self._count(member, why, text=f"{name}: {why.reason}", worker=None):
+        if not self._count(
+            member, why, text=f"{name}: {why.reason}", worker=None, was_ready=incarnation.phase == "running"
+        ):
             return
         successor, member.successor, member.successors_tried = member.successor, None, 0
         handed_over = why.planned and successor is not None and successor.was_ready
@@ -399,13 +410,13 @@ class Supervisor:
     def _on_worker_lost(self, member: Member, incarnation: Incarnation, lost: Lost) -> None:
         """A node has lost one of its workers, and replaces it by itself."""
         [worker] = lost.workers
-        incarnation.joined.pop(worker, None)
+        was_ready = incarnation.joined.pop(worker, None) is not None
         why = Leaving(reason=lost.reason, planned=lost.planned, traceback=lost.traceback)
         if incarnation is member.successor:
             self._hang_up(incarnation, why)
             return
         text = f"{member.describe(incarnation)}: {lost.reason}"
-        if not self._count(member, why, text=text, worker=worker):
+        if not self._count(member, why, text=text, worker=worker, was_ready=was_ready):
             return
         host_loss = self._host_loss(incarnation, why, worker=worker) if self._defers_blame_for(member) else None
         incarnation.productive.discard(worker)
@@ -415,11 +426,11 @@ class Supervisor:
         if host and self._hosts.delivers_nothing(host) and host not in incarnation.avoided:
             self._hang_up(incarnation, Leaving(reason="its workers keep failing on that host", planned=True))
 
-    def _count(self, member: Member, why: Leaving, *, text: str, worker: int | None) -> bool:
+    def _count(self, member: Member, why: Leaving, *, text: str, worker: int | None, was_ready: bool) -> bool:
         """Record the loss of a member's current incarnation, or of one of its workers. Returns whether to go on."""
         incarnation = member.current
         member.history.append(Loss(time=self._now, worker=worker, text=text))
-        if why.planned:
+        if why.planned or (was_ready and member.tasks_take_losses):
             return True
         member.failures.append(Failure(worker=worker, host=incarnation.host))
         if not self._defers_blame_for(member):

@@ -26,7 +26,7 @@ from distcollect.util.errors import CollectorError, Stage
 from distcollect.util.seeding import BUILD_STREAM, spawn_seeds
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 9
+PROTOCOL = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,10 @@ class WorkerSpec:
     #: Pickled, unless the worker is in the learner's process.
     factory: Any
     device: torch.device
+    node: int = 0
+    #: The `env_index` of its first env, and how many it is known to have.
+    first_env: int = 0
+    envs: int = 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,18 @@ class ServingSpec:
     max_restarts: int
     #: Whether a credit may be collected with a newer version than the one that was sent before it.
     newer_will_do: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageSpec:
+    """Has the workers write their episodes into files, for a data set."""
+
+    #: Where they write. The learner moves a file from there into the data set.
+    staging: Path
+    #: The Unix time at which the call began.
+    began_at: float
+    #: The user's `summarize` and `keep`, pickled.
+    judges: bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +123,10 @@ class NodeSpec:
     serving: ServingSpec | None = None
     #: Whether to be the policy server of the one worker that is named, and of all others with its device.
     is_server: bool = False
+    #: Whether tasks have "env_kwargs". None if that is not known before they are drawn.
+    has_env_kwargs: bool | None = False
+    #: None if the workers send fragments.
+    storage: StorageSpec | None = None
 
     @property
     def is_its_own_worker(self) -> bool:
@@ -116,6 +136,10 @@ class NodeSpec:
         """For the factories of its one worker."""
         entropy, *incarnations = self.build_seed
         return spawn_seeds(entropy, 1, key=(BUILD_STREAM, self.workers[0].id, *incarnations))[0]
+
+    def common_seed(self) -> int:
+        """For the factory of an env that must come out alike on every worker."""
+        return spawn_seeds(self.build_seed[0], 1, key=(BUILD_STREAM,))[0]
 
 
 @dataclass(frozen=True)
@@ -133,13 +157,15 @@ class Heartbeat:
 
 @dataclass(frozen=True, kw_only=True)
 class Joined:
-    """A worker has built its env."""
+    """A worker has built its env, or waits for a task to say which."""
 
     worker: int
     batch_size: tuple[int, ...]
     partial_resets: bool
     #: None unless `policy_factory` made the policy.
     built_policy: BuiltPolicy | None = None
+    #: The values of `env_index` that its factories read.
+    env_indices: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,7 +222,7 @@ class SharedWeights:
 
 @dataclass(frozen=True, kw_only=True)
 class Collect:
-    """Gives a worker one credit: collect a fragment with the weights last sent, and answer with that `Fragment`."""
+    """Gives a worker one credit: collect a fragment with the weights last sent, and answer with a `Result`."""
 
     worker: int
     serial: int
@@ -234,6 +260,8 @@ class Answer(NamedTuple):
     """Policy server to worker, beside the outputs for its rows."""
 
     reads_is_init: bool
+    #: In place of outputs, for a data set: the policy raised on these rows alone.
+    traceback: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -302,6 +330,34 @@ class Bundle:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Stored:
+    """The answer to a credit whose episodes are in the worker's open file. They are lost with it until it is closed."""
+
+    worker: int
+    serial: int
+    returns: list[float]
+    lengths: list[int]
+    #: These two are as in a `Fragment`.
+    busy_seconds: tuple[float, float, float]
+    nan_warning: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloseFiles:
+    """Close the open files now, if there are any."""
+
+    worker: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilesClosed:
+    """These files in the staging folder are whole, with all that the worker has `Stored` since it last said so."""
+
+    worker: int
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Parcel:
     """Either way: a message whose `data`, of `size` bytes, is to be taken from the link."""
 
@@ -320,6 +376,8 @@ class Call:
     pickled: bytes
     #: It starts with the method's. Under `step_timeout="auto"` a call is compared with others of that method.
     name: str
+    #: Whether the envs that the worker builds later get it too.
+    lasts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -390,7 +448,7 @@ class Lost:
     planned: bool = False
     #: Whether they made way for successors that are ready, so that nothing was lost but the running episodes.
     handed_over: bool = False
-    #: Of the env's exception, under `on_env_error="restart"`.
+    #: Of the env's exception under `on_env_error="restart"`, or of any in a task of a data set.
     traceback: str | None = None
     #: Set if the loss has not been counted against the host, because a group of episodes may have caused it.
     host_loss: HostLoss | None = None
@@ -419,6 +477,8 @@ class Failed:
     log_tail: str = ""
     #: If a policy server has failed, its workers.
     served: tuple[int, ...] = ()
+    #: That of an `OSError`.
+    errno: int | None = None
 
     def exception(self) -> Exception:
         """What the user's call raises."""
@@ -432,7 +492,7 @@ class Failed:
             log_tail=self.log_tail,
             remote_traceback=self.traceback,
         )
-        return error if is_ours else self.error(str(error))
+        return error if is_ours else OSError(self.errno, str(error)) if self.errno else self.error(str(error))
 
 
 @dataclass(frozen=True)
@@ -450,12 +510,15 @@ class Closed:
     """Its envs are closed and its files flushed. It exits when the supervisor hangs up."""
 
 
+#: What answers a credit.
+Result = Fragment | Stored
 #: What goes down to workers, and what comes up from them.
-Command = Weights | SharedWeights | Collect | Call
+Command = Weights | SharedWeights | Collect | Call | CloseFiles
 Event = (
     Joined
-    | Fragment
+    | Result
     | Bundle
+    | FilesClosed
     | Reply
     | Notice
     | LearnedLimits

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 #: The step at which a node failed: getting its job to run, seeing the run's folder, reaching the learner,
 #: agreeing on versions, moving data, or running the user's code.
 Stage = Literal["job", "log folder", "control plane", "versions", "data plane", "user code"]
+Error = TypeVar("Error", bound=BaseException)
+_FINAL = "_distcollect_is_final"
 
 
 @dataclass(eq=False, repr=False)
@@ -80,6 +82,16 @@ class LaunchError(CollectorError):
         ...     print(error.stage)
         log folder
     """
+
+
+def final(error: Error) -> Error:
+    """Mark an error that is no fault of one task's, and so ends even a run that goes on without its failed tasks."""
+    vars(error)[_FINAL] = True
+    return error
+
+
+def is_final(error: BaseException) -> bool:
+    return _FINAL in vars(error)
 
 
 def headline(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import pickle
 import random
 from typing import Any
@@ -21,6 +22,13 @@ def spawn_seeds(seed: int | None, count: int, *, key: tuple[int, ...] = ()) -> l
     """Independent seeds of 31 bits, the most that every env library accepts. Without a `seed` they are fresh."""
     seeds: list[int] = (np.random.SeedSequence(seed, spawn_key=key).generate_state(count) >> 1).tolist()
     return seeds
+
+
+def number_of_task(task_id: int | str) -> int:
+    """What a task's seeds come from, and its `("collector", "task_id")`. Data sets depend on it."""
+    if isinstance(task_id, int) and task_id >= 0:
+        return task_id
+    return int.from_bytes(hashlib.sha256(str(task_id).encode()).digest()[:8], "little") >> 1
 
 
 def default_rank() -> int:

@@ -18,6 +18,7 @@ from distcollect.policy.actor import Actor, EnvKeys, Rows
 from distcollect.policy.some_rows import acting_rows, bundled, pick
 from distcollect.transport.messages import Answer, Request, SharedWeights, Weights
 from distcollect.transport.pipe import Pipe
+from distcollect.util.errors import WorkerError
 from distcollect.util.seeding import CALL_SEED_BITS
 from distcollect.worker.policies import Generators, WorkersPolicy
 
@@ -108,5 +109,9 @@ class ServedActor(Actor):
             acts[0] |= not acts.any()
             bundle, places = pick(bundle, acts), np.where(acts, acts.cumsum() - 1, 0)
         answer, outputs = self._policy.ask_server(self._keys, bundle)
+        if answer.traceback is not None:
+            raise WorkerError(
+                f"the policy raised {answer.traceback.splitlines()[-1]}", remote_traceback=answer.traceback
+            )
         self.reads_is_init = answer.reads_is_init
         return outputs if places is None else pick(outputs, places)

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import pickle
 import socket
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from distcollect.data.exclusion import Exclusion
 from distcollect.data.fragment import WARM_UP, Fragment, pack
 from distcollect.data.infos import pickled_infos
-from distcollect.data.running_statistics import LOAD_STATISTICS, are_equal, shared_out
+from distcollect.data.recording import Recording
 from distcollect.data.schema import Schema
-from distcollect.envs.creator import as_array_env
 from distcollect.loop.errors import FAILURES, EnvProcessLost, env_raised, raised_by_env
+from distcollect.process import worker_info
 from distcollect.process.devices import dump_result
 from distcollect.process.hardware import require_device
-from distcollect.shipping.pickling import load_stored
-from distcollect.transport.messages import Call, Collect, Command, Event, Joined, NodeSpec, Reply
+from distcollect.transport.messages import Call, CloseFiles, Collect, Command, Event, Joined, NodeSpec, Reply, Stored
 from distcollect.util.seeding import seed_globals
 from distcollect.worker.nans import describe_nan
+from distcollect.worker.own_env import OwnEnv
 from distcollect.worker.policies import OwnPolicy
 from distcollect.worker.served import ServedPolicy
-from distcollect.worker.work import FrameWork, GroupWork
+from distcollect.worker.work import FrameWork, GroupWork, Work
 
 
 class Worker:
@@ -50,97 +50,121 @@ class Worker:
         self._id, self._spec, self._emit, self._allocate = own.id, spec, emit, allocate
         require_device("device", own.device)
         seed_globals(own_seed := spec.own_seed())
-        make_env = pickle.loads(own.factory) if isinstance(own.factory, bytes) else own.factory
-        self._policy = OwnPolicy(spec, seed=own_seed) if door is None else ServedPolicy(door)
-        env = self._env = as_array_env(make_env())
-        env.start()
-        self._statistics_as_built = env.running_statistics()
-        self._has_found_nan = False
+        self._own = OwnEnv(spec)
+        with worker_info.given(self._own.info):
+            make_env = self._own.load_factory()
+            self._policy = OwnPolicy(spec, seed=own_seed) if door is None else ServedPolicy(door)
+            self._own.start(make_env)
+        self._work = self._new_work()
+        self._storing = None
+        if spec.storage is not None:
+            from distcollect.worker.storing import Storing  # it imports pyarrow
+
+            self._storing = Storing(spec, emit)
+        self._version, self._has_found_nan = 0, False
         self._exclusion = Exclusion(spec.options.exclude_keys)
-        self._work = (GroupWork if spec.frames is None else FrameWork)(env, self._policy, spec)
         self._previous_serial: int | None = None
         self._previous_schema: Schema | None = None
-        size = tuple(env.batch_size)
-        emit(Joined(worker=own.id, batch_size=size, partial_resets=env.partial_resets, built_policy=self._policy.built))
+        env = self._own.env
+        joined = Joined(
+            worker=own.id,
+            batch_size=() if env is None else tuple(env.batch_size),
+            partial_resets=env is None or env.partial_resets,
+            built_policy=self._policy.built,
+            env_indices=self._own.indices_read(),
+        )
+        emit(joined)
+
+    def _new_work(self) -> Work | None:
+        kind = GroupWork if self._spec.frames is None else FrameWork
+        return None if self._own.env is None else kind(self._own.env, self._policy, self._spec)
 
     def send(self, command: Command) -> None:
-        if isinstance(command, Collect):
-            self._emit(self._collect(command))
-        elif isinstance(command, Call):
-            self._emit(self._reply(command))
-        else:
-            self._policy.load(command)
-            self._work.version = command.version
+        with worker_info.given(self._own.info):
+            if isinstance(command, Collect):
+                self._collect(command)
+            elif isinstance(command, Call):
+                self._emit(self._reply(command))
+            elif isinstance(command, CloseFiles):
+                self.close_files()
+            else:
+                self._policy.load(command)
+                self._version = command.version
 
-    def _collect(self, credit: Collect) -> Fragment:
+    def _collect(self, credit: Collect) -> None:
+        began, group = time.perf_counter(), credit.group
+        if group is not None and not self._own.fits(group.env_kwargs):
+            self._work = None  # an env may give up its memory only when it is destroyed
+            self._own.rebuild_env(group.env_kwargs)
+            self._work = self._new_work()
+        assert self._work is not None
+        recording = self._record(self._work, credit)
+        stepper, recorded = self._work.stepper, time.perf_counter()
+        assert stepper is not None
+        policy_seconds, stepper.recorder.seconds = stepper.recorder.seconds, 0.0
+        self._own.require_one_schema(recording.schema)
+        env_statistics = self._own.learned_statistics()
+        nan_warning = None if self._has_found_nan else describe_nan(recording, worker=self._id, group=group)
+        self._has_found_nan |= nan_warning is not None
+        self._exclusion.warn_of_unknown_keys(recording.schema, task_keys=stepper.recorder.task_inputs.keys())
+
+        def answer(kind: Callable[..., Any], **fields: Any) -> Any:
+            busy = recorded - began - policy_seconds, policy_seconds, time.perf_counter() - recorded
+            return kind(worker=self._id, serial=credit.serial, busy_seconds=busy, nan_warning=nan_warning, **fields)
+
+        if self._storing is None:
+            self._emit(answer(Fragment, env_statistics=env_statistics, **self._packed(recording, credit)))
+        else:
+            assert group is not None
+            self._storing.store(
+                recording, group=group, env=self._work.env, answer=lambda **more: answer(Stored, **more)
+            )
+
+    def _record(self, work: Work, credit: Collect) -> Recording:
         """Raises `EnvRaised` if the env's own `step` or `reset` raised."""
-        began = time.perf_counter()
+        work.version, work.was_disturbed, self._own.was_disturbed = self._version, self._own.was_disturbed, False
         try:
             with self._policy.acting():
-                recording = self._work.record(credit)
+                return work.record(credit)
         except FAILURES as error:
             if raised_by_env(error):
                 raise env_raised(error) from error
             raise
-        stepper, recorded = self._work.stepper, time.perf_counter()
-        assert stepper is not None
-        policy_seconds, stepper.recorder.seconds = stepper.recorder.seconds, 0.0
-        nan_warning = None if self._has_found_nan else describe_nan(recording, worker=self._id, group=credit.group)
-        self._has_found_nan |= nan_warning is not None
-        recording = self._exclusion.apply(recording, task_keys=stepper.recorder.task_inputs.keys())
+
+    def _packed(self, recording: Recording, credit: Collect) -> dict[str, Any]:
+        """The fields of a fragment that carry the recording."""
+        recording = self._exclusion.apply(recording)
         layout, data = pack(recording, self._spec.compression, self._allocate)
         has_same_schema = recording.schema is self._previous_schema or recording.schema == self._previous_schema
-        fragment = Fragment(
-            worker=self._id,
-            serial=credit.serial,
-            previous=self._previous_serial,
-            starts_trajectory=(recording.steps_before == 0).tobytes(),
-            version=WARM_UP if credit.random else self._work.version,
-            cuts=recording.cuts,
-            last_infos=pickled_infos([recording.last_infos]),
-            final_infos=pickled_infos(recording.final_infos),
-            busy_seconds=(recorded - began - policy_seconds, policy_seconds, time.perf_counter() - recorded),
-            schema=None if has_same_schema else recording.schema,
-            layout=layout,
-            data=data,
-            played=recording.played,
-            env_statistics=self._learned_statistics(),
-            nan_warning=nan_warning,
-        )
-        self._previous_serial, self._previous_schema = credit.serial, recording.schema
-        return fragment
-
-    def _learned_statistics(self) -> bytes | None:
-        """What the env's wrappers have learnt since the factory made them. None if they are absent or frozen."""
-        as_built = self._statistics_as_built
-        if not as_built or are_equal(present := self._env.running_statistics(), as_built):
-            return None
-        if self._spec.options.is_evaluation:
-            raise ValueError(
-                f"the env has a normalising wrapper that is still learning (it keeps {' and '.join(present)}), so the "
-                "policy would be scored with other statistics than it was trained with. Use distcollect's RunningNorm "
-                "in the policy instead, or give the wrapper its statistics and freeze it in the factory, as with "
-                "update_running_mean = False"
-            )
-        return pickle.dumps(present)
+        previous, self._previous_serial, self._previous_schema = self._previous_serial, credit.serial, recording.schema
+        return {
+            "previous": previous,
+            "starts_trajectory": (recording.steps_before == 0).tobytes(),
+            "version": WARM_UP if credit.random else self._version,
+            "cuts": recording.cuts,
+            "last_infos": pickled_infos([recording.last_infos]),
+            "final_infos": pickled_infos(recording.final_infos),
+            "schema": None if has_same_schema else recording.schema,
+            "layout": layout,
+            "data": data,
+            "played": recording.played,
+        }
 
     def _reply(self, call: Call) -> Reply:
         try:
-            return Reply(worker=self._id, number=call.number, pickled=self.call(call.pickled))
+            return Reply(worker=self._id, number=call.number, pickled=dump_result(self._own.answer(call)))
         except EnvProcessLost:
             raise
         except Exception:
             return Reply(worker=self._id, number=call.number, traceback=traceback.format_exc())
 
-    def call(self, pickled: bytes) -> bytes:
-        """Call a method of each env, given as a pickled `(name, args, kwargs)`, and pickle the list of results."""
-        name, args, kwargs = load_stored(pickled)
-        if name == LOAD_STATISTICS:
-            [own] = shared_out(pickle.loads(args[0]), like=[self._statistics_as_built])
-            self._env.load_running_statistics(own)
-            return dump_result([])
-        self._work.was_disturbed |= name in ("reset", "step", "rollout")
-        return dump_result(self._env.call(name, *args, **kwargs))
+    def close_files(self, *, tell: bool = True) -> None:
+        if self._storing is not None:
+            self._storing.files.close(tell=tell)
 
     def close(self) -> None:
-        self._env.close()
+        try:
+            self.close_files(tell=False)  # a learner that is ending looks for them itself
+        finally:
+            with worker_info.given(self._own.info):
+                self._own.close()
