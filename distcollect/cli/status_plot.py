@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from distcollect.cli import figures
 from distcollect.cli.status_reader import Reading
 from distcollect.report.status import INTERVAL_SECONDS, Sample
 from distcollect.util.errors import printable
@@ -17,17 +18,12 @@ _UNITS = {"days": 86400, "hours": 3600, "minutes": 60}
 
 
 def save(reading: Reading, path: Path) -> None:
-    figure = draw(reading)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, format=path.suffix[1:] or "png", dpi=110)
+    figures.save(draw(reading), path)
 
 
 def draw(reading: Reading) -> Figure:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import EngFormatter, MaxNLocator
-    except ImportError:
-        raise ValueError("--plot needs matplotlib: run `pip install matplotlib`") from None
+    figure = figures.new(width=8, height=6)
+    from matplotlib.ticker import EngFormatter, MaxNLocator
 
     status, history = reading.status, reading.status.history
     length = status.written_at - status.started_at
@@ -36,7 +32,6 @@ def draw(reading: Reading) -> Figure:
     def since_start(time: float) -> float:
         return (time - status.started_at) / unit_seconds
 
-    figure = Figure(figsize=(8, 6), layout="constrained")
     rate, lag, returns = figure.subplots(3, sharex=True)
     figure.suptitle(printable(f"{reading.run_dir.name} ({reading.state})"), parse_math=False)
     corners = _rate_corners(history)

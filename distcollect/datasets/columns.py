@@ -199,3 +199,11 @@ def _form(column: Column | None, *, is_info: bool) -> str:
     if is_info:
         return f"a column of {column.arrow_type}"
     return f"shape {list(column.shape)} and dtype {column.stored_as if column.dtype == 'object' else column.dtype}"
+
+
+def find_column(typed: str, names: Sequence[str], *, flag: str) -> str:
+    """The name that was typed after a command's flag, whole or from a dot on."""
+    found = [typed] if typed in names else [name for name in names if name.endswith(f".{typed}")]
+    if len(found) != 1:
+        raise ValueError(f"{flag} must be one of {found or list(names)}, not {typed!r}")
+    return found[0]

@@ -64,9 +64,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Any]):
         self._device, self._postproc = storing_device or "cpu", checks.optional_callable("postproc", postproc)
         found = folder.Folder(self.path)
         self._names, self._tasks = found.names, len(found.task_ids)
-        self.summary: pa.Table = found.rows.drop_columns(
-            [name for name in (*summary.HIDDEN, folder.FILE) if name in found.rows.column_names]
-        )
+        self.summary: pa.Table = found.summary()
         self.failures = found.failures()
         kept = found.rows.filter(found.rows["kept"])
         places = (folder.FILE, summary.ROW_GROUP, summary.FIRST_ROW, "length")

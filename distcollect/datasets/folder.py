@@ -114,6 +114,10 @@ class Folder:
             raise ValueError(f"{self.path} has a task twice, as when files of another data set are copied into it")
         return rows.take(pc.sort_indices(pc.index_in(rows[TASK_COLUMN], self.task_ids.combine_chunks())))
 
+    def summary(self) -> pa.Table:
+        """As users see it."""
+        return self.rows.drop_columns([name for name in (*summary.HIDDEN, FILE) if name in self.rows.column_names])
+
     def failures(self) -> list[dict[str, Any]]:
         """Those of the tasks that are still to be finished, in their order."""
         if not (self.path / FAILURES).exists():
