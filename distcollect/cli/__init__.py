@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from distcollect import LaunchError, WorkerError, __version__
-from distcollect.cli import doctor, run, status
+from distcollect.cli import doctor, report, run, status
 from distcollect.util.errors import summary
 
-COMMANDS = {"run": run, "status": status, "doctor": doctor}
+COMMANDS = {"run": run, "status": status, "doctor": doctor, "report": report}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,5 +44,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"distcollect: {summary(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("distcollect: interrupted; the nodes have been stopped", file=sys.stderr)
+        print("distcollect: interrupted", file=sys.stderr)
         return 130

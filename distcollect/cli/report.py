@@ -31,7 +31,12 @@ def execute(args: argparse.Namespace) -> int:
     folder = Folder(args.dir)
     rows, failures = folder.summary(), folder.failures()
     total, finished = len(folder.task_ids), len(rows)
-    counts = {"total": total, "finished": finished, "missing": total - finished - len(failures), "failed": len(failures)}
+    counts = {
+        "total": total,
+        "finished": finished,
+        "missing": total - finished - len(failures),
+        "failed": len(failures),
+    }
     by, columns = None, []
     if finished:  # until then the columns are not known
         by = args.by and find_column(args.by, rows.column_names, flag="--by")
