@@ -1,8 +1,8 @@
 """A recording under faults: python -m benchmarks.data_set_chaos [--faults N] [--seed N].
 
 Two local nodes have two workers and a policy server each. About every two seconds a worker, a node, a server or the
-learner is killed, stopped for good, or stopped for a while. A learner that ends is started again, and so is one that was
-stopped for good, which is resumed once the new one has taken over. Tasks are appended until all faults are dealt.
+learner is killed, stopped for good, or stopped for a while. A learner that ends is started again, and so is one that
+was stopped for good, which is resumed once the new one has taken over. Tasks are appended until all faults are dealt.
 
 Meanwhile another process reads `episodes/` and `summary/` with plain pyarrow, and checks that each episode is there
 once and whole. In the end each episode is compared with a plain loop's.

@@ -138,7 +138,7 @@ def scale(*, rounds, few=10_000, many=100_000):
     small, large = np.array([[in_a_new_process(few), in_a_new_process(many)] for _ in range(rounds)]).transpose(1, 2, 0)
     return (
         f"A task takes {measure.spread(1e3 * small[0])} ms among {few:,}, and {measure.spread(large[0] / small[0])} of "
-        f"that among {many:,}. Each adds {measure.spread((large[1] - small[1]) / (many - few), 0)} bytes. With {many:,}, "
+        f"that among {many:,}. Each adds {measure.spread((large[1] - small[1]) / (many - few), 0)} bytes. Then "
         f"a second call takes {measure.spread(large[2])} s, and opening and reading one {measure.spread(large[3])} s"
     )
 

@@ -77,8 +77,8 @@ def _table(everything: dict[str, Mean], by: str | None, groups: list[TaskGroup])
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * (len(widths) - 3) + [str.rjust, str.rjust, str.ljust]
-    lines = ["  ".join(pad(*each) for pad, *each in zip(pads, row, widths, strict=True)).rstrip() for row in rows]
-    return ["", *lines] if everything else []
+    padded = [[pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows]
+    return ["", *("  ".join(row).rstrip() for row in padded)] if everything else []
 
 
 def _cells(mean: Mean) -> list[str]:

@@ -24,6 +24,8 @@ from distcollect.util.errors import final
 #: The columns that every file has in front of the entries.
 TASK_COLUMN, STEP_COLUMN = "task_id", "step"
 _BFLOAT16 = numpy_dtype(torch.bfloat16)
+#: For an info entry whose objects are numbers or None. They lie in float64, as in an episode that has them in a tensor.
+_OBJECT_NUMBERS = {"flags": bool, "integers": int, "numbers": float}
 _BLOBS = {"raw": pa.large_binary(), "bytes": pa.large_binary(), "text": pa.large_string(), "json": pa.large_string()}
 
 
@@ -36,7 +38,8 @@ class Column:
     #: Those of one step's value. The dtype has numpy's name, or is "bfloat16".
     shape: Shape
     dtype: str
-    #: The dtype of the numbers in the file, or "raw" for an array's own bytes. For objects: "text", "bytes" or "json".
+    #: The dtype of the numbers in the file, or "raw" for an array's own bytes. For objects: "text", "bytes", "json",
+    #: one of `_OBJECT_NUMBERS`, or "nothing" for an info entry that is always None.
     stored_as: str
     #: As in a `Field`.
     role: str
@@ -56,7 +59,14 @@ class Column:
         return self.role == "info" and self.final is not None
 
     @property
+    def is_in_file(self) -> bool:
+        """An entry that is always None has no type yet, so it must not give the column one."""
+        return self.stored_as != "nothing"
+
+    @property
     def arrow_type(self) -> pa.DataType:
+        if self.stored_as in _OBJECT_NUMBERS:
+            return pa.float64()
         if self.stored_as in _BLOBS:
             return _BLOBS[self.stored_as]
         number = pa.from_numpy_dtype(np.dtype(self.stored_as))
@@ -69,8 +79,9 @@ class Column:
         """`values` is [steps, *shape]. The result may share its memory."""
         if self.dtype == "object":
             cells = values.tolist()
-            cells = [json.dumps(each) for each in cells] if self.stored_as == "json" else cells
-            return pa.array(cells, self.arrow_type)
+            if self.stored_as in _OBJECT_NUMBERS:
+                cells = [None if each is None else float(each) for each in cells]
+            return pa.array([*map(json.dumps, cells)] if self.stored_as == "json" else cells, self.arrow_type)
         if self.stored_as == "raw":
             data = np.ascontiguousarray(values)
             offsets = np.arange(len(values) + 1) * data[0].nbytes
@@ -84,6 +95,8 @@ class Column:
     def decode(self, cells: pa.Array) -> np.ndarray:
         """The reverse of `encode`, in memory of its own."""
         shape = (len(cells), *self.shape)
+        if kind := _OBJECT_NUMBERS.get(self.stored_as):
+            return np.array([None if each is None else kind(each) for each in cells.to_pylist()], OBJECT)
         if self.dtype == "object":
             return _objects(cells.to_pylist(), shape, is_json=self.stored_as == "json")
         if self.stored_as == "raw":
@@ -147,6 +160,8 @@ def lay_out(
 def _storage(field: Field, values: np.ndarray) -> str:
     if field.dtype == OBJECT:
         kinds = set(map(type, values.flat)) - {type(None)}
+        if field.is_info and not field.shape and (kind := _kind_of_numbers(values)):
+            return kind
         if not field.shape and (kinds <= {str, np.str_} or kinds == {bytes}):
             return "bytes" if kinds == {bytes} else "text" if all(map(_is_plain, values)) else "unfit"
         return "json" if all(map(_is_plain, values.flat)) else "unfit"
@@ -155,6 +170,14 @@ def _storage(field: Field, values: np.ndarray) -> str:
     if field.is_info and holds(np.dtype(np.float64), values):  # it may be a flag in one episode and 0.5 in the next
         return "float64"
     return "float32" if field.dtype in (_BFLOAT16, np.float16) else field.dtype.name
+
+
+def _kind_of_numbers(objects: np.ndarray) -> str | None:
+    given = [each for each in objects if each is not None]
+    if not all(isinstance(each, int | float | np.number | np.bool_) for each in given):
+        return None
+    kind = {"b": "flags", "i": "integers", "u": "integers", "f": "numbers"}.get((numbers := np.array(given)).dtype.kind)
+    return "nothing" if not given else kind if kind and holds(np.dtype(np.float64), numbers) else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -31,7 +31,7 @@ class Episode:
         else:
             ids = arrow_numbers(np.full(self.length, self.task_id))
         cells = {TASK_COLUMN: ids, STEP_COLUMN: arrow_numbers(steps)}
-        for column in self.columns:
+        for column in (each for each in self.columns if each.is_in_file):
             encoded = column.encode(self.values[column.key])
             cells[column.name] = encoded[: self.length]
             if column.final is not None:
@@ -40,8 +40,8 @@ class Episode:
 
     @staticmethod
     def from_rows(rows: pa.Table, columns: Sequence[Column]) -> Episode:
-        values = {}
-        for column in columns:
+        values = {column.key: np.full(len(rows) + 1, None) for column in columns if not column.is_in_file}
+        for column in (each for each in columns if each.is_in_file):
             cells = rows[column.name].chunks + ([] if column.final is None else rows[column.final][-1:].chunks)
             values[column.key] = column.decode(pa.concat_arrays(cells))
         return Episode(task_id=rows[TASK_COLUMN][0].as_py(), length=len(rows), columns=columns, values=values)

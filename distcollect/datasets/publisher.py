@@ -139,14 +139,14 @@ class Publisher:
             self.failures.pop(row[TASK_COLUMN], None)  # type: ignore[arg-type]
 
     def _take_in_columns(self, footer: Footer) -> None:
-        known = self._wanted.columns
-        if known and footer.columns and (found := columns.difference(known, footer.columns)):
+        known, own = self._wanted.columns, [column for column in footer.columns if column.is_in_file]
+        if known and own and (found := columns.difference(known, own)):
             (key, ours, theirs), task = found, next(row[TASK_COLUMN] for row in footer.rows if row["kept"])
             raise ValueError(
                 f"the episodes in {self.path} must have the same keys and shapes, but for {key} they have {ours} and "
                 f"task {task!r} gives {theirs}"
             )
-        if new := [column for column in footer.columns if all(column.key != each.key for each in known)]:
+        if new := [column for column in own if all(column.key != each.key for each in known)]:
             self._wanted = replace(self._wanted, columns=[*known, *new], spaces=footer.spaces | self._wanted.spaces)
 
     def _summarise(self, name: str, rows: list[summary.Row]) -> None:

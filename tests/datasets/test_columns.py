@@ -128,25 +128,29 @@ def test_a_newer_format_is_refused():
 
 
 class Moody(Drift):
-    """Its info entry is absent, a flag or a fraction, by its seed."""
+    """By its seed, its info entry is absent, a flag, a fraction, or a number on the last step alone."""
 
     def reset(self, *, seed=None, options=None):
-        self.info = [{}, {"x": True}, {"x": 0.5}][seed % 3]
-        return super().reset(seed=seed)[0], self.info
+        self.info, self.last = [({}, {}), ({"x": True},) * 2, ({"x": 0.5},) * 2, ({}, {"x": np.int32(7)})][seed]
+        super().reset(seed=seed)
+        self.left = 3
+        return self.state, self.info
 
     def step(self, action):
-        return *super().step(action)[:4], self.info
+        return *super().step(action)[:4], self.info if self.left else self.last
 
 
 def moody():
     return dc.GymWrapper(Moody(), info_keys=["x"])
 
 
-def test_info_entries_may_differ_between_episodes():
-    given = [{"seed": seed} for seed in range(1, 8)]
-    dataset = dc.record(moody, tasks=given, output="out", launcher="mp")
-    assert [episode["x"][0].item() if "x" in episode else 0 for episode in dataset] == [1, 0.5, 0] * 2 + [1]
-    assert len(plainly_read()) == 7 and len(list(Path("out/episodes").iterdir())) <= 3
+@pytest.mark.parametrize("seeds", [(0, 1, 2, 3), (3, 2, 1, 0)])
+def test_info_entries_may_differ_between_episodes(seeds):
+    for count in range(1, 5):  # each in a new worker
+        dataset = dc.record(moody, tasks=[{"seed": seed} for seed in seeds[:count]], output="out", launcher="mp")
+    stored = {seed: episode.get(("next", "x")).tolist() for seed, episode in zip(seeds, dataset, strict=True)}
+    assert repr(sorted(stored.items())) == repr([*enumerate([[None] * 3, [True] * 3, [0.5] * 3, [None, None, 7]])])
+    assert len(plainly_read()) == 4
 
 
 @pytest.mark.parametrize("thing", [(1, 2), Path("x"), {1: 2}, "\udc80", np.ones(2)], ids=repr)

@@ -214,9 +214,10 @@ def test_it_works_in_a_data_loader_and_reads_only_its_episodes_file(monkeypatch)
     for count in (2, 4, 6):
         dataset = record(tasks=tasks(count), nodes=1)
     for context in ("fork", "spawn") if "--no-skips" in sys.argv else ("fork",):
-        loader = torch.utils.data.DataLoader(dataset, None, num_workers=2, multiprocessing_context=context)
-        for loaded, episode in zip(loader, dataset, strict=True):
-            assert torch.equal(loaded["action"], episode["action"])
+        options = {"num_workers": 2, "collate_fn": torch.cat, "multiprocessing_context": context}
+        loaded = list(torch.utils.data.DataLoader(dataset, batch_size=2, **options))
+        assert len(loaded) == 3 and torch.equal(torch.cat(loaded)["action"], torch.cat(list(dataset))["action"])
+        assert [*loaded[1]["instruction"]] == [*dataset[2]["instruction"], *dataset[3]["instruction"]]
     expected = pickle.loads(pickle.dumps(dataset))[3]
     first, _, last = sorted(Path("out/episodes").iterdir())
     for path in (first, last):
@@ -305,5 +306,4 @@ def test_the_evaluator_plays_the_same_episodes():
 
 @pytest.mark.full
 def test_a_run_without_a_data_set_does_not_import_its_writer():
-    code = "import sys, distcollect.node.program; assert not any('datasets' in each for each in sys.modules if 'distc' in each)"
-    python("-c", code)
+    python("-c", "import sys, distcollect.node.program; assert 'distcollect.datasets' not in sys.modules")

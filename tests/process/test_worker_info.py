@@ -86,14 +86,15 @@ def test_nor_does_a_kill_of_the_script(kind):
         "print(running.call_env('own')[0][1], flush=True); input()"
     )
     with started([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as script:
-        assert (folder := Path(script.stdout.readline().strip())).exists()
+        folder = Path(script.stdout.readline().strip())
+        assert folder.exists()
     until(lambda: not folder.parent.exists())
 
 
 def test_an_env_that_is_built_for_other_env_kwargs_starts_with_an_empty_folder():
     given = [{"env_kwargs": {"level": level}} for level in range(2)]
     with episode_collector("in-process", Placed, episodes=1, tasks=given) as running:
-        first, second = (running.call_env("own")[0][1] for _ in running)
+        first, second = (running.call_env("own")[0][1] for _ in zip(given, running, strict=False))
         assert second.exists() and not first.exists()
 
 
