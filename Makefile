@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST_ENV ?= /tmp/oldest-env
+LEROBOT_ENV ?= /tmp/lerobot-env
+METAWORLD_ENV ?= /tmp/metaworld-env
 BIN := $(VENV)/bin
 # More arguments for pytest, as in `make test ARGS="-k weights"`.
 ARGS ?=
@@ -14,7 +16,7 @@ FULL := -m "full and not long" --no-skips
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full test-rest test-local test-cluster test-long
-.PHONY: test-newest-slurm test-oldest test-released test-gpu lint docs bench
+.PHONY: test-newest-slurm test-oldest test-released test-lerobot test-metaworld test-gpu lint docs bench
 
 demo: $(VENV)/.installed-test  ## Collect Pong on two local nodes.
 	$(BIN)/python examples/single_machine/sync.py --num_nodes 2 --total_frames 16000
@@ -46,6 +48,12 @@ test-oldest: $(OLDEST_ENV)/.installed  ## The quick tests on the oldest versions
 test-released: $(VENV)/.installed-dev  ## The released examples and the Python blocks of its docs, against this tree.
 	$(BIN)/pytest tests/released/programs.py $(PARALLEL) $(ARGS)
 
+test-lerobot: $(LEROBOT_ENV)/.installed  ## The export to LeRobot, read back by its own loader.
+	$(LEROBOT_ENV)/bin/python -m pytest --no-skips tests/export/with_lerobot.py $(ARGS)
+
+test-metaworld: $(METAWORLD_ENV)/.installed  ## The Meta-World example against a plain loop.
+	$(METAWORLD_ENV)/bin/python -m pytest --no-skips tests/datasets/with_metaworld.py $(ARGS)
+
 test-gpu: $(VENV)/.installed-test  ## The tests that need a GPU. One is enough.
 	$(BIN)/pytest -m gpu --require-gpu tests/test_gpu.py $(ARGS)
 
@@ -75,4 +83,17 @@ $(OLDEST_ENV)/bin/python:
 
 $(OLDEST_ENV)/.installed: setup.cfg | $(OLDEST_ENV)/bin/python
 	$(OLDEST_ENV)/bin/python -m pip install --quiet $$($(PYTHON) tests/oldest_versions.py packages)
+	touch $@
+
+$(LEROBOT_ENV)/bin/python:
+	micromamba create --quiet --yes --prefix $(LEROBOT_ENV) --channel conda-forge \
+		python=3.12 pip 'pytorch-cpu>=2.11' 'torchvision=*=cpu*' ffmpeg
+
+$(LEROBOT_ENV)/.installed: setup.cfg | $(LEROBOT_ENV)/bin/python
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet --editable ".[lerobot,test]"
+	touch $@
+
+$(METAWORLD_ENV)/.installed: setup.cfg
+	$(PYTHON) -m venv $(METAWORLD_ENV)
+	$(METAWORLD_ENV)/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable ".[metaworld,test]"
 	touch $@

@@ -132,10 +132,9 @@ def described(things):
         yield f"```python\n{call(thing.__name__, thing)}\n```"
         yield prose(thing)
         yield arguments(thing, parameters(thing))
-        if thing in (dc.EnvBase, dc.TensorSpec):
-            yield table(
-                ["Attribute", "Meaning"], [[f"`{a}`", text] for a, text in section(thing, "attributes").items()]
-            )
+        if thing in (dc.EnvBase, dc.TensorSpec, dc.EpisodeDataset, dc.get_worker_info):
+            attributes = section(thing, "attributes") or section(thing, "returns")
+            yield table(["Attribute", "Meaning"], [[f"`{name}`", text] for name, text in attributes.items()])
         if thing in (dc.EnvBase, dc.TensorSpec, dc.Evaluator, dc.RunningNorm, dc.RewardScaler):
             yield from members(thing)
 

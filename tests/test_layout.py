@@ -9,8 +9,8 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "distcollect"
 #: A folder may import only from those after it.
 FOLDERS = [
-    *("cli", "collectors", "learner", "batches", "arguments", "report", "node", "supervise", "launch", "worker"),
-    *("datasets", "transport", "envs", "loop", "policy", "data", "shipping", "process", "util", "compat"),
+    *("cli", "export", "collectors", "learner", "batches", "arguments", "report", "node", "supervise", "launch"),
+    *("worker", "datasets", "transport", "envs", "loop", "policy", "data", "shipping", "process", "util", "compat"),
 ]
 
 

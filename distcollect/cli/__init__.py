@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from distcollect import LaunchError, WorkerError, __version__
-from distcollect.cli import doctor, report, run, status
+from distcollect.cli import doctor, export, report, run, status
 from distcollect.util.errors import summary
 
-COMMANDS = {"run": run, "status": status, "doctor": doctor, "report": report}
+COMMANDS = {"run": run, "status": status, "doctor": doctor, "report": report, "export": export}
 
 
 class _Parser(argparse.ArgumentParser):

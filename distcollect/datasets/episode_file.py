@@ -25,7 +25,8 @@ _ROW_GROUP_BYTES = 1 << 20
 class Footer:
     #: Empty if no episode was kept.
     columns: list[Column]
-    #: By column: the "n", or the "low" and "high", of its spec in the env that ran the first episode.
+    #: By column, from its spec in the env that ran the first episode: "n" and the "shape" of the indices if it is
+    #: discrete, or "low" and "high" if it is a bounded action.
     spaces: dict[str, Any]
     rows: list[Row]
 

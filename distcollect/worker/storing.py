@@ -120,7 +120,8 @@ def _spaces(env: ArrayEnv) -> dict[Key, Any]:
     spaces: dict[Key, Any] = {}
     for key, spec in {**observation_specs(env.observation_spec), **env.decode.specs}.items():
         if isinstance(spec, DiscreteTensorSpec | OneHotDiscreteTensorSpec):
-            spaces[key] = {"n": spec.n}
+            of_indices = spec.shape[len(env.batch_size) : -1 if isinstance(spec, OneHotDiscreteTensorSpec) else None]
+            spaces[key] = {"n": spec.n, "shape": list(of_indices)}
         elif isinstance(spec, BoundedTensorSpec) and key in env.decode.specs:
             first_env = (0,) * len(env.batch_size)
             spaces[key] = {"low": spec.low[first_env].tolist(), "high": spec.high[first_env].tolist()}

@@ -1,0 +1,44 @@
+"""Finds a kept episode in its file."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from distcollect.datasets import folder, summary
+from distcollect.datasets.columns import Column
+from distcollect.datasets.episode import Episode
+from distcollect.datasets.episode_file import Footer
+
+#: Of so many files, each process keeps the footer.
+_REMEMBERED_FILES = 64
+
+
+class Reader:
+    """Holds no open file, so it may be forked or pickled."""
+
+    def __init__(self, found: folder.Folder) -> None:
+        self._path, self._names = found.path, found.names
+        kept = found.rows.filter(found.rows["kept"])
+        places = (folder.FILE, summary.ROW_GROUP, summary.FIRST_ROW, "length")
+        self._places = [kept[name].to_numpy() for name in places] if len(kept) else [()]
+
+    def __len__(self) -> int:
+        return len(self._places[0])
+
+    def read(self, index: int) -> Episode:
+        file, row_group, first_row, length = (int(each[index]) for each in self._places)
+        with folder.reading(path := self._path / folder.EPISODES / self._names[file]):
+            metadata, columns = _footer(path)
+            with pq.ParquetFile(path, metadata=metadata, page_checksum_verification=True, pre_buffer=False) as opened:
+                rows = opened.read_row_group(row_group, use_threads=False).slice(first_row, length)
+        return Episode.from_rows(rows, columns)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_FILES)
+def _footer(path: Path) -> tuple[pq.FileMetaData, list[Column]]:
+    """A published file never changes, and no other gets its name."""
+    with pq.ParquetFile(path) as file:
+        return file.metadata, Footer.of(file).columns

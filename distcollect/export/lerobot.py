@@ -1,0 +1,91 @@
+"""LeRobot's format, under the names that its policies look for. It has no place for a final observation."""
+
+from __future__ import annotations
+
+import os
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+from distcollect.data.schema import Role
+from distcollect.datasets.columns import find_column
+from distcollect.datasets.episode import Episode
+from distcollect.export.source import Entry, Source
+
+_RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
+#: Its video codec needs even sides of at least this. Other images are stored as PNG.
+_SMALLEST_VIDEO_SIDE = 64
+_MOST_DIMENSIONS = 5
+
+
+def write(
+    source: Source, path: Path, *, fps: Fraction, task: str | None = None, task_column: str | None = None
+) -> None:
+    if (task is None) == (task_column is None):
+        raise ValueError(
+            "LeRobot needs a text for each episode's task: pass either --task TEXT or --task-column COLUMN"
+        )
+    if fps.denominator != 1:
+        raise ValueError(f"LeRobot needs a whole number for --fps, not {float(fps):g}")
+    if task_column is not None:
+        task_column = find_column(task_column, source.summary.column_names, flag="--task-column")
+        if missing := source.summary[task_column].null_count:
+            raise ValueError(f"--task-column {task_column!r} is empty for {missing} of the episodes")
+    entries = _by_feature_name(source)
+    datasets.disable_progress_bars()
+    os.environ.setdefault("SVT_LOG", "1")  # the encoder would describe itself for each episode
+    features = {name: _feature(entry) for name, entry in entries.items()}
+    dataset = LeRobotDataset.create("local/export", fps=int(fps), features=features, root=path)
+    try:
+        for kept in source:
+            text = task if task_column is None else str(kept.row[task_column])
+            columns = {name: _steps(entry, kept.episode) for name, entry in entries.items()}
+            for step in range(kept.episode.length):
+                dataset.add_frame({name: values[step] for name, values in columns.items()} | {"task": text})
+            dataset.save_episode(parallel_encoding=False)
+    finally:
+        dataset.finalize()
+
+
+def _by_feature_name(source: Source) -> dict[str, Entry]:
+    states = [each for each in source.entries if each.is_observation and not each.is_image and each.dtype != "text"]
+    named: dict[str, Entry] = {}
+    for entry in source.entries:
+        entry.require_plain()
+        own = entry.name.removeprefix("observation.")
+        if entry.is_observation:
+            own = f"images.{own}" if entry.is_image else "state" if states == [entry] or own == "observation" else own
+            name = f"observation.{own}"
+        else:
+            name = ("task." if entry.role is Role.TASK else "next." if entry.column.is_info else "") + entry.name
+        if "/" in name or name in (*_RESERVED, *named):
+            raise entry.refusal("has a slash in its name" if "/" in name else f"would take the place of {name!r}")
+        if len(entry.shape) > _MOST_DIMENSIONS:
+            raise entry.refusal(f"has more than {_MOST_DIMENSIONS} dimensions")
+        named[name] = entry
+    return named
+
+
+def _feature(entry: Entry) -> dict[str, Any]:
+    if not entry.is_image:
+        return {
+            "dtype": "string" if entry.dtype == "text" else entry.dtype,
+            "shape": entry.shape or (1,),
+            "names": None,
+        }
+    shape = entry.as_rgb(np.zeros((1, *entry.shape), np.uint8)).shape[1:]
+    is_video = all(side >= _SMALLEST_VIDEO_SIDE and side % 2 == 0 for side in shape[:2])
+    return {"dtype": "video" if is_video else "image", "shape": shape, "names": ["height", "width", "channels"]}
+
+
+def _steps(entry: Entry, episode: Episode) -> np.ndarray:
+    """An info entry belongs to the step that gave it, as "next.success" does."""
+    values = entry.values_in(episode)
+    values = values[1:] if entry.column.is_info else values[: episode.length]
+    if entry.dtype == "text":
+        return values
+    return entry.as_rgb(values) if entry.is_image else values.reshape(len(values), *(entry.shape or (1,)))
