@@ -60,7 +60,10 @@ class DataSetBatches(Batches[Any]):
         self._groups: dict[int, list[Places]] = {}
         self._unsaved: dict[int, list[int]] = {}  # by worker
         self._asked_to_close: set[int] = set()
-        #: By worker: how often in a row it was lost with nothing to do but close its files.
+        #: For a worker that has lost a file, how many tasks the next may have: half as many, and then twice that.
+        #: Otherwise one that never lives until its file is due, as with a leak, would run the same tasks for ever.
+        self._most_unsaved: dict[int, int] = {}
+        #: By worker: how often in a row it was lost after it was asked to close its files.
         self._lost_in_closing: collections.Counter[int] = collections.Counter()
         self._left = sum(map(len, stages))
         self._news = News()
@@ -102,8 +105,14 @@ class DataSetBatches(Batches[Any]):
         super().send_credits()
         for worker in self._unsaved.keys() - self._asked_to_close:
             if not self.scheduler.owes(worker):  # there is nothing left for it, or its node is retiring
-                self._asked_to_close.add(worker)
-                self.pool.send(CloseFiles(worker=worker))
+                self._ask_to_close(worker)
+
+    def _ask_to_close(self, worker: int) -> None:
+        self._asked_to_close.add(worker)
+        self.pool.send(CloseFiles(worker=worker))
+
+    def _has_enough_unsaved(self, worker: int) -> bool:
+        return len(self._unsaved.get(worker, ())) >= self._most_unsaved.get(worker, math.inf)
 
     def owes(self, worker: int) -> bool:
         return worker in self._unsaved or super().owes(worker)
@@ -111,6 +120,8 @@ class DataSetBatches(Batches[Any]):
     def hear(self, event: Stored | FilesClosed) -> None:
         worker = event.worker
         if isinstance(event, FilesClosed):
+            if self._has_enough_unsaved(worker):
+                self._most_unsaved[worker] *= 2
             self._left -= len(self._unsaved.pop(worker))
             self._news.files += event.names
             del self._lost_in_closing[worker]
@@ -120,6 +131,8 @@ class DataSetBatches(Batches[Any]):
             self._losses.arrive(places)
             self.pool.confirm([worker])
         self._asked_to_close.discard(worker)
+        if self._has_enough_unsaved(worker):
+            self._ask_to_close(worker)
         self._losses.blame_hosts(self.pool)
         self.send_credits()
         self._dismiss_finished_nodes()
@@ -136,7 +149,10 @@ class DataSetBatches(Batches[Any]):
         return "; ".join(self._tasks.describe(self._places(each)) for each in self.scheduler.held_by(workers))
 
     def lose(self, lost: Lost) -> list[PendingBatch]:
-        self._check_closing(lost)
+        for worker in () if lost.planned else self._unsaved.keys() & lost.workers:
+            self._most_unsaved[worker] = max(len(self._unsaved[worker]) // 2, 1)
+            if worker in self._asked_to_close:
+                self._count_loss_in_closing(worker, lost)
         running = [self._settle(credit) for credit in self.scheduler.held_by(lost.workers)]
         unsaved = sorted(place for worker in lost.workers for place in self._unsaved.pop(worker, ()))
         self._asked_to_close.difference_update(lost.workers)
@@ -158,17 +174,12 @@ class DataSetBatches(Batches[Any]):
         self._losses.blame_hosts(self.pool)
         return super().lose(lost)
 
-    def _check_closing(self, lost: Lost) -> None:
-        """No task counts such a loss, so it could repeat for ever."""
-        if lost.planned or any(map(self.scheduler.owes, lost.workers)):
-            return
-        for worker in self._unsaved.keys() & lost.workers:
-            self._lost_in_closing[worker] += 1
-            if self._lost_in_closing[worker] > max(self._losses.max_restarts, 1):
-                message = (
-                    f"worker {worker} keeps being lost before it has closed its file. The last time, {lost.reason}"
-                )
-                raise WorkerError(message, stage="data plane", node=self.topology.node_of(worker), worker=worker)
+    def _count_loss_in_closing(self, worker: int, lost: Lost) -> None:
+        """No task is given up for such a loss, so it could repeat for ever."""
+        self._lost_in_closing[worker] += 1
+        if self._lost_in_closing[worker] > max(self._losses.max_restarts, 1):
+            message = f"worker {worker} keeps being lost before it has closed its file. The last time, {lost.reason}"
+            raise WorkerError(message, stage="data plane", node=self.topology.node_of(worker), worker=worker)
 
     def _give_up(self, place: int, lost: Lost) -> None:
         self._left -= 1

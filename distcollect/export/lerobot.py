@@ -19,7 +19,6 @@ from distcollect.export.source import Entry, Source
 _RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
 #: Its video codec needs even sides of at least this. Other images are stored as PNG.
 _SMALLEST_VIDEO_SIDE = 64
-_MOST_DIMENSIONS = 5
 
 
 def write(
@@ -64,17 +63,15 @@ def _by_feature_name(source: Source) -> dict[str, Entry]:
             name = ("task." if entry.role is Role.TASK else "next." if entry.column.is_info else "") + entry.name
         if "/" in name or name in (*_RESERVED, *named):
             raise entry.refusal("has a slash in its name" if "/" in name else f"would take the place of {name!r}")
-        if len(entry.shape) > _MOST_DIMENSIONS:
-            raise entry.refusal(f"has more than {_MOST_DIMENSIONS} dimensions")
         named[name] = entry
     return named
 
 
 def _feature(entry: Entry) -> dict[str, Any]:
-    if not entry.is_image:
+    if not entry.is_image:  # flat, since its statistics of a matrix fail after an episode of one step
         return {
             "dtype": "string" if entry.dtype == "text" else entry.dtype,
-            "shape": entry.shape or (1,),
+            "shape": (entry.size,),
             "names": None,
         }
     shape = entry.as_rgb(np.zeros((1, *entry.shape), np.uint8)).shape[1:]
@@ -88,4 +85,4 @@ def _steps(entry: Entry, episode: Episode) -> np.ndarray:
     values = values[1:] if entry.column.is_info else values[: episode.length]
     if entry.dtype == "text":
         return values
-    return entry.as_rgb(values) if entry.is_image else values.reshape(len(values), *(entry.shape or (1,)))
+    return entry.as_rgb(values) if entry.is_image else values.reshape(len(values), -1)

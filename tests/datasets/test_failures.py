@@ -14,7 +14,7 @@ import distcollect as dc
 from distcollect.worker.open_files import longest_wait
 from tests.dataset_fakes import Fated, assert_recorded, give_fates, plainly_read, record, starts
 from tests.helpers import sampled, started, until
-from tests.served_fakes import Pilot, tasks
+from tests.served_fakes import Drift, Pilot, tasks
 
 NODES = {"single": {}, "several": {"nodes": 1, "num_workers_per_collector": 2}, "served": {"inference": "node"}}
 CAUSES = {
@@ -60,6 +60,24 @@ def test_a_crash_costs_the_open_file_whose_tasks_run_again():
     record(Fated, tasks=tasks(7), nodes=1)
     assert starts() == [0, 1, 2, 3, 4, 4, 0, 1, 2, 3, 5, 6]
     assert_recorded(tasks(7))
+
+
+class Leaky(Drift):
+    """Its process ends in its fourth episode, whichever that is."""
+
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        if self.resets == 4:
+            os._exit(1)
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("nodes", sampled(list(NODES), quick=["single"]))
+def test_a_run_gets_on_though_no_worker_lives_until_its_file_is_due(nodes):
+    record(Leaky, tasks=tasks(14), **NODES[nodes])
+    assert_recorded(tasks(14), exact=False)
 
 
 def test_a_task_does_not_take_its_group_with_it():

@@ -22,7 +22,8 @@ def frames_beside(ours):
     steps = [(number, step) for number, episode in enumerate(ours) for step in episode]
     assert len(theirs) == len(steps) and theirs.num_episodes == len(ours) and theirs.fps == 10
     for index, (number, step) in enumerate(steps):
-        assert (frame := theirs[index])["episode_index"] == number  # noqa: RUF018
+        frame = theirs[index]
+        assert frame["episode_index"] == number
         yield frame, step
 
 
@@ -50,15 +51,15 @@ def test_discrete_actions_become_indices():
 
 def test_it_gets_every_entry_that_it_can_hold_and_names_the_others(capsys):
     ours, flags = record_everything(4), [*FLAGS, "--task", "x"]
-    for name in ("complex64", "empty", "plan", "blob", "maybe", "odd"):
+    for name in ("complex64", "empty", "plan", "blob", "maybe"):
         assert refusal(capsys, f"cannot hold '{name}'", *flags)
         flags += ["--without", name]
     export(*flags)
     names = {"observation.a.b": ("a", "b"), "observation.a.b_": "a.b", "observation.step_": "step"}
     for frame, step in frames_beside(ours):
         assert frame["observation.words"] == step["words"] and frame["task.id"] == step["id"]
-        for name, key in (names | {name: name for name in ("bfloat16", "float16", "int16", "bool")}).items():
-            assert torch.equal(frame[name].float(), step[key].float())
+        for name, key in (names | {name: name for name in ("bfloat16", "float16", "int16", "bool", "odd")}).items():
+            assert torch.equal(frame[name].float().flatten(), step[key].float().flatten())
 
 
 @pytest.mark.parametrize(
