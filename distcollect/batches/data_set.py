@@ -1,7 +1,7 @@
 """The ledger of a data set's run. Workers keep the episodes, and nothing is delivered but news. No I/O and no clock.
 
 A task waits, runs, lies *unsaved* in its worker's open file, and is finished once that is closed. The loss of its
-worker before then puts it back, so a task is in at most one of the files that are reported closed.
+worker before then puts it back, so a task is in at most one of the files that are in the news.
 """
 
 from __future__ import annotations
@@ -60,6 +60,8 @@ class DataSetBatches(Batches[Any]):
         self._groups: dict[int, list[Places]] = {}
         self._unsaved: dict[int, list[int]] = {}  # by worker
         self._asked_to_close: set[int] = set()
+        #: The workers whose open file has a task that was taken back, and so must not be published.
+        self._spoilt: set[int] = set()
         #: For a worker that has lost a file, how many tasks the next may have: half as many, and then twice that.
         #: Otherwise one that never lives until its file is due, as with a leak, would run the same tasks for ever.
         self._most_unsaved: dict[int, int] = {}
@@ -119,7 +121,9 @@ class DataSetBatches(Batches[Any]):
 
     def hear(self, event: Stored | FilesClosed) -> None:
         worker = event.worker
-        if isinstance(event, FilesClosed):
+        if isinstance(event, FilesClosed) and worker in self._spoilt:
+            self._take_back_unsaved([worker])
+        elif isinstance(event, FilesClosed):
             if self._has_enough_unsaved(worker):
                 self._most_unsaved[worker] *= 2
             self._left -= len(self._unsaved.pop(worker))
@@ -130,8 +134,11 @@ class DataSetBatches(Batches[Any]):
             self._news.stored.append(event)
             self._losses.arrive(places)
             self.pool.confirm([worker])
+        else:  # the credit was on its way while the worker's node replaced it
+            self._spoilt.add(worker)
+            self._unsaved.setdefault(worker, [])
         self._asked_to_close.discard(worker)
-        if self._has_enough_unsaved(worker):
+        if self._has_enough_unsaved(worker) or worker in self._spoilt:
             self._ask_to_close(worker)
         self._losses.blame_hosts(self.pool)
         self.send_credits()
@@ -154,7 +161,7 @@ class DataSetBatches(Batches[Any]):
             if worker in self._asked_to_close:
                 self._count_loss_in_closing(worker, lost)
         running = [self._settle(credit) for credit in self.scheduler.held_by(lost.workers)]
-        unsaved = sorted(place for worker in lost.workers for place in self._unsaved.pop(worker, ()))
+        self._take_back_unsaved(lost.workers)
         self._asked_to_close.difference_update(lost.workers)
         spent, again = self._losses.lose(lost, running), list[Places]()
         for places in running:
@@ -166,13 +173,16 @@ class DataSetBatches(Batches[Any]):
                 self._give_up(places[0], lost)
             else:
                 again.append(places)
-        if unsaved:
-            self.scheduler.put_first(self._begin(self._in_groups(unsaved)))
         if again:
             self.scheduler.put_first(batch := self._begin(again))
             batch.avoided = self.topology.workers_of(self.topology.node_of(lost.workers[0]))  # its host may be at fault
         self._losses.blame_hosts(self.pool)
         return super().lose(lost)
+
+    def _take_back_unsaved(self, workers: Collection[int]) -> None:
+        self._spoilt.difference_update(workers)
+        if places := sorted(place for worker in workers for place in self._unsaved.pop(worker, ())):
+            self.scheduler.put_first(self._begin(self._in_groups(places)))
 
     def _count_loss_in_closing(self, worker: int, lost: Lost) -> None:
         """No task is given up for such a loss, so it could repeat for ever."""

@@ -120,12 +120,12 @@ class Publisher:
             while self._unsummarised:
                 self._summarise(*self._unsummarised.popitem())
 
-    def publish(self, name: str) -> None:
-        """Commit a closed file of the staging folder, unless one of its tasks is finished already."""
+    def publish(self, name: str) -> bool:
+        """Commit a closed file of the staging folder. Returns False if one of its tasks is finished already."""
         with self._writing():
             footer = Footer.read(staged := self.staging.path / name)
         if any(row[TASK_COLUMN] in self.finished for row in footer.rows):
-            return
+            return False
         self._take_in_columns(footer)
         self.settle()
         public = f"{len(self._types):06}-{self.staging.token}{SUFFIX}"
@@ -137,6 +137,7 @@ class Publisher:
         for row in footer.rows:
             self.finished[row[TASK_COLUMN]] = row[summary.DIGEST]  # type: ignore[index, assignment]
             self.failures.pop(row[TASK_COLUMN], None)  # type: ignore[arg-type]
+        return True
 
     def _take_in_columns(self, footer: Footer) -> None:
         known, own = self._wanted.columns, [column for column in footer.columns if column.is_in_file]

@@ -64,7 +64,8 @@ class DataSetRun(Run):
 
     def _take_in(self, news: News) -> None:
         for name in news.files:
-            self._publisher.publish(name)
+            was_new = self._publisher.publish(name)
+            assert was_new, "the ledger let a task into two files"
         for stored in news.stored:
             self._log.count(len(stored.lengths), stored.returns, stored.lengths)
         self._statistics.count_stored(news.stored)
