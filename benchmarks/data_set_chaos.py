@@ -47,20 +47,10 @@ def announce(role, pid):
 
 def make_env():
     announce("worker", os.getpid())
-    announce("node", _node_of_this_process())
+    # A node is forked from its learner's fork server.
+    ancestors, learner = [each.pid for each in psutil.Process().parents()], int(os.environ["CHAOS_LEARNER"])
+    announce("node", ancestors[ancestors.index(learner) - 2])
     return Drift(delay=0.03)
-
-
-def _node_of_this_process():
-    """Of its ancestors it is the oldest whose output goes to the same log."""
-    log = os.readlink("/proc/self/fd/2")
-    return [each.pid for each in psutil.Process().parents() if _log_of(each) == log][-1]
-
-
-def _log_of(process):
-    with contextlib.suppress(OSError):
-        return os.readlink(f"/proc/{process.pid}/fd/2")
-    return None
 
 
 def make_policy():
@@ -71,6 +61,7 @@ def make_policy():
 def learn(count):
     with open("learner.log", "a") as log:
         os.dup2(log.fileno(), 2)
+    os.environ["CHAOS_LEARNER"] = str(os.getpid())
     timeouts = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "step_timeout": HEARTBEAT_TIMEOUT}
     nodes = {"launcher": "mp", "num_workers_per_collector": 2, "inference": "node"}
     dc.record([make_env] * 2, policy_factory=make_policy, tasks=tasks(count), output="out", **timeouts, **nodes)
@@ -110,6 +101,7 @@ class Recording:
         if (code := self.learner.exitcode) is None:
             return False
         self.exits[code] += 1
+        assert self.exits[1] < 20, "the calls keep raising"
         if code == 0 and not with_more:
             return True
         self.count += MORE_TASKS * (code == 0)

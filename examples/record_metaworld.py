@@ -47,5 +47,5 @@ distcollect.record(
     launcher=args.launcher,
     slurm_kwargs=args.slurm_kwargs,
 )
-report = ["report", "--columns", "last_success", "--by", "name", "--", args.output]
+report = ["report", "--column", "last_success", "--by", "name", "--", args.output]
 subprocess.run([sys.executable, "-m", "distcollect", *report], check=True)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--without", metavar="COLUMN", action="append", default=[], help="leave this entry out; may be repeated")
     add("--fps", metavar="N", type=_frame_rate, help="steps for each second; lerobot and mp4 need it")
     add("--task", metavar="TEXT", help="for lerobot: what the robot is asked to do in every episode")
-    add("--task-column", metavar="COLUMN", help="for lerobot: the summary's column that has that text instead")
+    add("--task-column", metavar="COLUMN", help="for lerobot: the summary's column, or the entry, that has that text")
     add("--camera", metavar="COLUMN", help="for mp4: which image, if there are several")
 
 

@@ -21,13 +21,15 @@ _FAILURES_SHOWN = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, path = parser.add_argument, arguments.path
     add("dir", metavar="DIR", type=path, help="the output of record")
-    add("--by", metavar="COLUMN", help="also for each value of this column; `name` is enough for `env_kwargs.name`")
-    add("--columns", metavar="COLUMN", nargs="+", help="only the means of these")
+    add("--by", metavar="COLUMN", action="append", help="also for each of its values; `g` will do for `env_kwargs.g`")
+    add("--column", metavar="COLUMN", action="append", help="only the means of this one; may be repeated")
     add("--json", action="store_true", help="print the same as JSON")
     add("--plot", metavar="FILE", type=path, help="also draw the means and intervals, as in results.png")
 
 
 def execute(args: argparse.Namespace) -> int:
+    if len(args.by or ()) > 1:
+        raise ValueError("--by takes one column: give the tasks an entry that joins those")
     folder = Folder(args.dir)
     rows, failures = folder.summary(), folder.failures()
     total, finished = len(folder.task_ids), len(rows)
@@ -39,8 +41,8 @@ def execute(args: argparse.Namespace) -> int:
     }
     by, columns = None, []
     if finished:  # until then the columns are not known
-        by = args.by and find_column(args.by, rows.column_names, flag="--by")
-        columns = [find_column(each, numeric_columns(rows), flag="--columns") for each in args.columns or ()]
+        by = args.by and find_column(args.by[0], rows.column_names, flag="--by")
+        columns = [find_column(each, numeric_columns(rows), flag="--column") for each in args.column or ()]
         columns = columns or [name for name in numeric_columns(rows) if name != by]
     means = Means(rows, columns)
     everything, groups = means.of_all(), means.by(by) if by else []

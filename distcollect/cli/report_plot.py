@@ -19,7 +19,7 @@ def save(path: Path, *, title: str, everything: dict[str, Mean], groups: list[Ta
     if len(groups) > _MOST_GROUPS or not 0 < len(everything) <= _MOST_COLUMNS:
         raise ValueError(
             f"--plot draws 1 to {_MOST_COLUMNS} columns of finished tasks, for up to {_MOST_GROUPS} values of --by, "
-            f"but there are {len(everything)} and {len(groups):,}. --columns chooses some"
+            f"but there are {len(everything)} and {len(groups):,}. --column chooses some"
         )
     labels = [*(_label(group.value) for group in groups), "(all)"]
     across, down = min(len(everything), _PANELS_IN_A_ROW), -(-len(everything) // _PANELS_IN_A_ROW)

@@ -108,6 +108,8 @@ def find_run(path: Path) -> Path:
         raise ValueError(f"there is no folder {printable(str(path))}: name a run's folder, or the log_dir that has it")
     # Other users' runs in a shared log folder cannot be read, and do not count.
     runs = [folder for folder in path.iterdir() if os.access(folder / FILE_NAME, os.R_OK)]
+    if not runs and (path / "dataset.json").exists():
+        raise ValueError(f"{printable(str(path))} is a data set: give it to `report`, and its log_dir to `status`")
     if not runs:
         raise ValueError(f"no run has written a {FILE_NAME} in {printable(str(path))} or in the folders inside it")
     return max(runs, key=_start_order)

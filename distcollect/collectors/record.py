@@ -27,14 +27,17 @@ from distcollect.arguments.options import (
     WorkerOptions,
 )
 from distcollect.arguments.surface import public_function
+from distcollect.batches import checksums
 from distcollect.batches.task_list import MOST_TASKS, TaskList, list_tasks
 from distcollect.collectors.cluster import node_devices
 from distcollect.collectors.data_set_plan import DataSetPlan
 from distcollect.collectors.local import LocalPlan
 from distcollect.collectors.plan import entry_list
+from distcollect.data import labels
 from distcollect.data.specs import Device
 from distcollect.datasets.dataset import EpisodeDataset
 from distcollect.datasets.publisher import Publisher
+from distcollect.envs.creator import one_each
 from distcollect.learner.data_set_run import DataSetRun
 from distcollect.policy.actor import Policy
 from distcollect.policy.holdings import Holdings
@@ -144,7 +147,8 @@ def record(
         if collect.seed is None:
             known = publisher.binding
             collect = replace(collect, seed=known.settings["seed"] if known else secrets.randbits(63))
-        publisher.begin(settings=_settings(collect, listed), ids=listed.ids, digests=listed.digests)
+        settings = _settings(collect, listed) | {"create_env_kwargs": _env_settings(collect, workers, len(entries))}
+        publisher.begin(settings=settings, ids=listed.ids, digests=listed.digests, keeps_all=keep in (None, True))
         if policy_factory is None:
             publisher.require_weights(_weights(collect, built=None))
         plan = DataSetPlan(
@@ -192,6 +196,14 @@ def _settings(collect: CollectOptions, tasks: TaskList) -> dict[str, Any]:
         "action_chunk": collect.action_chunk,
         "max_frames_per_traj": collect.max_frames_per_traj,
     }
+
+
+def _env_settings(collect: CollectOptions, workers: WorkerOptions, nodes: int) -> dict[str, str] | None:
+    """Those of `create_env_kwargs`, or None if the user has said that they make no difference."""
+    kwargs = one_each("create_env_kwargs", collect.create_env_kwargs, nodes)[0] or {}
+    shown = {name: repr(label) for name, each in kwargs.items() if (label := labels.as_label(each)) is not None}
+    digests = {name: checksums.digest({name: each}) for name, each in kwargs.items()}
+    return None if workers.interchangeable else digests | shown
 
 
 def _weights(collect: CollectOptions, *, built: BuiltPolicy | None) -> dict[str, str]:

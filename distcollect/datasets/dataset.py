@@ -64,6 +64,8 @@ class EpisodeDataset(torch.utils.data.Dataset[Any]):
         return len(self._reader)
 
     def __getitem__(self, index: int) -> Any:
+        if isinstance(index, str | slice):
+            raise TypeError(f"an episode is found by its place among the summary's kept rows, not by {index!r}")
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"there is no episode {index}: {self!r}")
         episode = self._reader.read(index).to_tensordict(with_mask=self._with_mask).to(self._device)

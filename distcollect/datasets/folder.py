@@ -50,14 +50,14 @@ class Manifest:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, *, remedy: str = "") -> Iterator[None]:
     """Name the file if its content is wrong. pyarrow then raises an `OSError` that has no number."""
     try:
         yield
     except (ValueError, KeyError, TypeError, OSError) as error:
         if getattr(error, "errno", None):
             raise
-        raise ValueError(f"{path} is damaged, or is not a file of a data set ({error})") from error
+        raise ValueError(f"{path} is damaged, or is not a file of a data set ({error}){remedy}") from error
 
 
 def read_table(path: Path) -> pa.Table:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distcollect.datasets import columns, folder, summary
@@ -54,6 +55,7 @@ class Publisher:
         self.finished: dict[TaskId, str] = {}
         #: By task, those that have not been finished since.
         self.failures: dict[TaskId, dict[str, Any]] = {}
+        self._unkept: set[TaskId] = set()
         # These four are as on the disk.
         self._manifest: Manifest | None = found.manifest if found else None
         self._task_ids: pa.ChunkedArray | None = found.task_ids if found else None
@@ -62,6 +64,7 @@ class Publisher:
         if found is not None:
             ids, digests = (found.rows[name].to_pylist() for name in (TASK_COLUMN, summary.DIGEST))
             self.finished = dict(zip(ids, digests, strict=True))
+            self._unkept = set(found.rows[TASK_COLUMN].filter(pc.invert(found.rows["kept"])).to_pylist())
             self.failures = {each[TASK_COLUMN]: each for each in found.failures()}
 
     # Before the first episode. A folder with no finished task binds no call.
@@ -70,10 +73,12 @@ class Publisher:
     def binding(self) -> Manifest | None:
         return self._manifest if self.finished else None
 
-    def begin(self, *, settings: dict[str, Any], ids: Sequence[TaskId], digests: Sequence[str]) -> None:
+    def begin(
+        self, *, settings: dict[str, Any], ids: Sequence[TaskId], digests: Sequence[str], keeps_all: bool
+    ) -> None:
         """Raises a `ValueError` if the call with these settings and tasks disagrees with the folder."""
         for name, value in self.binding.settings.items() if self.binding else ():
-            if settings[name] != value:
+            if settings[name] != value and not (name == "create_env_kwargs" and None in (value, settings[name])):
                 raise self._disagreement(f"was recorded with {name}={value!r}, and this call has {settings[name]!r}")
         changed = [each for each, digest in zip(ids, digests, strict=True) if self.finished.get(each, digest) != digest]
         left_out = list(self.finished.keys() - ids) if self.finished else []
@@ -86,6 +91,8 @@ class Publisher:
             more = f", and {len(changed) - 1} more differ" if len(changed) > 1 else ""
             rule = '. Tasks without an "id" can only be appended' if settings["known_by"] == "position" else ""
             raise self._disagreement(f"has finished {task}{more}{rule}")
+        if keeps_all and (unkept := len(self._unkept.intersection(ids))):
+            raise self._disagreement(f"has only the summaries of {unkept} tasks, whose episodes this call would keep")
         kept = set(left_out)
         self._wanted_ids = pa.chunked_array([pa.array([*ids, *(each for each in self.finished if each in kept)])])
         self._wanted = self.binding or Manifest(settings=settings, weights=None)
@@ -98,7 +105,8 @@ class Publisher:
         own = self._wanted.weights
         if own is not None and own != digests:
             names = [name for name in own.keys() | digests.keys() if own.get(name) != digests.get(name)]
-            raise self._disagreement(f"was recorded with other weights, which differ in {some_names(names)}")
+            cause = "A new network's differ in each run, unless torch.manual_seed comes first"
+            raise self._disagreement(f"was recorded with other weights, which differ in {some_names(names)}. {cause}")
         self._wanted = replace(self._wanted, weights=dict(digests))
 
     def _disagreement(self, difference: str) -> ValueError:

@@ -30,7 +30,9 @@ class Reader:
 
     def read(self, index: int) -> Episode:
         file, row_group, first_row, length = (int(each[index]) for each in self._places)
-        with folder.reading(path := self._path / folder.EPISODES / self._names[file]):
+        path, its_summary = (self._path / each / self._names[file] for each in (folder.EPISODES, folder.SUMMARY))
+        remedy = f". Put a whole copy back, or delete it and {its_summary} so that record runs its tasks again"
+        with folder.reading(path, remedy=remedy):
             metadata, columns = _footer(path)
             with pq.ParquetFile(path, metadata=metadata, page_checksum_verification=True, pre_buffer=False) as opened:
                 rows = opened.read_row_group(row_group, use_threads=False).slice(first_row, length)

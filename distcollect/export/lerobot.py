@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from distcollect.data.schema import Role
 from distcollect.datasets.columns import find_column
 from distcollect.datasets.episode import Episode
-from distcollect.export.source import Entry, Source
+from distcollect.export.source import Entry, KeptEpisode, Source
 
 _RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
 #: Its video codec needs even sides of at least this. Other images are stored as PNG.
@@ -30,10 +31,7 @@ def write(
         )
     if fps.denominator != 1:
         raise ValueError(f"LeRobot needs a whole number for --fps, not {float(fps):g}")
-    if task_column is not None:
-        task_column = find_column(task_column, source.summary.column_names, flag="--task-column")
-        if missing := source.summary[task_column].null_count:
-            raise ValueError(f"--task-column {task_column!r} is empty for {missing} of the episodes")
+    tasks_of = _tasks(source, task=task, column=task_column)
     entries = _by_feature_name(source)
     datasets.disable_progress_bars()
     os.environ.setdefault("SVT_LOG", "1")  # the encoder would describe itself for each episode
@@ -41,13 +39,26 @@ def write(
     dataset = LeRobotDataset.create("local/export", fps=int(fps), features=features, root=path)
     try:
         for kept in source:
-            text = task if task_column is None else str(kept.row[task_column])
             columns = {name: _steps(entry, kept.episode) for name, entry in entries.items()}
+            columns["task"] = tasks_of(kept)
             for step in range(kept.episode.length):
-                dataset.add_frame({name: values[step] for name, values in columns.items()} | {"task": text})
+                dataset.add_frame({name: values[step] for name, values in columns.items()})
             dataset.save_episode(parallel_encoding=False)
     finally:
         dataset.finalize()
+
+
+def _tasks(source: Source, *, task: str | None, column: str | None) -> Callable[[KeptEpisode], Any]:
+    """Gives the text for each step of an episode."""
+    if column is None:
+        return lambda kept: [task] * kept.episode.length
+    texts = {each.name: each for each in source.entries if each.dtype == "text"}
+    name = find_column(column, [*dict.fromkeys([*source.summary.column_names, *texts])], flag="--task-column")
+    if name in texts:
+        return lambda kept: texts[name].values_in(kept.episode)
+    if missing := source.summary[name].null_count:
+        raise ValueError(f"--task-column {name!r} is empty for {missing} of the episodes")
+    return lambda kept: [str(kept.row[name])] * kept.episode.length
 
 
 def _by_feature_name(source: Source) -> dict[str, Entry]:
@@ -61,6 +72,7 @@ def _by_feature_name(source: Source) -> dict[str, Entry]:
             name = f"observation.{own}"
         else:
             name = ("task." if entry.role is Role.TASK else "next." if entry.column.is_info else "") + entry.name
+        name = name if entry.is_image else name.replace("image", "img")  # LeRobot would take it for one
         if "/" in name or name in (*_RESERVED, *named):
             raise entry.refusal("has a slash in its name" if "/" in name else f"would take the place of {name!r}")
         named[name] = entry

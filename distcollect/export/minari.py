@@ -24,6 +24,8 @@ _LONGEST_TEXT = 2**31 - 1
 
 
 def write(source: Source, path: Path) -> None:
+    if not re.fullmatch(r"[-\w]+-v\d+", path.name):
+        raise ValueError(f"Minari takes DEST's name for an id, which must be like my-set-v0, not {path.name!r}")
     outcomes = [source.require(key) for key in (NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED)]
     observations = [each for each in source.entries if each.is_observation]
     actions = [each for each in source.entries if each.role is Role.ACTION]
@@ -63,14 +65,9 @@ def write(source: Source, path: Path) -> None:
         action_space=_bare_or_nested(actions, _space, gymnasium.spaces.Dict),
         jpeg_encoding=False,
     )
-    storage.update_metadata({"dataset_id": _dataset_id(path.name), "minari_version": minari.__version__})
+    storage.update_metadata({"dataset_id": path.name, "minari_version": minari.__version__})
     storage.update_episodes(buffer(kept.episode) for kept in source)
     storage.update_episode_metadata(map(_metadata, source.summary.to_pylist()))
-
-
-def _dataset_id(name: str) -> str:
-    name = re.sub(r"[^-\w]", "-", name)
-    return name if re.search(r".-v\d+$", name) else f"{name}-v0"
 
 
 def _metadata(row: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from distcollect.data.schema import Role
 from distcollect.datasets.columns import find_column
-from distcollect.export.source import Source
+from distcollect.export.source import SMALLEST_SIDE, Source
 from distcollect.util.errors import printable
 
 
@@ -20,9 +20,8 @@ def write(source: Source, path: Path, *, fps: Fraction, camera: str | None = Non
         shapes = ", ".join(
             f"{each.name} is {each.dtype} {list(each.shape)}" for each in source.entries if each.is_observation
         )
-        raise ValueError(
-            f"a video needs images of uint8, grey or RGB, as from_pixels=True gives, but {shapes or 'there are none'}"
-        )
+        wanted = f"images of uint8, grey or RGB, with sides of at least {SMALLEST_SIDE}, as from_pixels=True gives"
+        raise ValueError(f"a video needs {wanted}, but {shapes or 'there are none'}")
     if camera is None and len(images) > 1:
         raise ValueError(f"choose one of {list(images)} with --camera")
     entry = images[find_column(camera or next(iter(images)), list(images), flag="--camera")]

@@ -19,7 +19,7 @@ from distcollect.datasets.folder import Folder
 from distcollect.datasets.reader import Reader
 
 #: A smaller side is that of a stack of frames, or of something that is no picture.
-_SMALLEST_SIDE = 8
+SMALLEST_SIDE = 8
 
 
 class Entry:
@@ -49,14 +49,14 @@ class Entry:
     @property
     def is_image(self) -> bool:
         """Whether it is bytes of grey or of RGB, with the channels first or last."""
-        sides = [side for side in self.shape if side >= _SMALLEST_SIDE]
+        sides = [side for side in self.shape if side >= SMALLEST_SIDE]
         forms = [sides, *([*sides, count] for count in (1, 3)), *([count, *sides] for count in (1, 3))]
         return self.dtype == "uint8" and len(sides) == 2 and list(self.shape) in forms
 
     def as_rgb(self, images: np.ndarray) -> np.ndarray:
         """[count, height, width, 3]."""
         images = images[..., None] if len(self.shape) == 2 else images
-        images = np.moveaxis(images, 1, -1) if self.shape[0] < _SMALLEST_SIDE else images
+        images = np.moveaxis(images, 1, -1) if self.shape[0] < SMALLEST_SIDE else images
         return np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3)))
 
     def require_plain(self) -> None:

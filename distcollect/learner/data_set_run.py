@@ -79,8 +79,9 @@ class DataSetRun(Run):
     def raise_if_tasks_failed(self) -> None:
         if self.failed:
             raise self._error(
-                f"{len(self.failed)} of {self._tasks} tasks failed, each more than max_restarts times. The others are "
-                f"finished in {self._publisher.path}, and the same call tries those again"
+                f"{len(self.failed)} of {self._tasks} tasks failed, each more than max_restarts times, and "
+                f"{self._tasks - len(self.failed)} are finished in {self._publisher.path}. The same call tries the "
+                "failed ones again"
             )
 
     def _error(self, outcome: str) -> WorkerError:

@@ -31,6 +31,7 @@ class Journal:
     def __init__(self) -> None:
         self.latest: collections.deque[Entry] = collections.deque(maxlen=200)
         self._warnings = SeenWarnings()
+        self._last_traceback: str | None = None
 
     def record_notice(self, notice: Notice) -> None:
         if notice.warned is not None and not self._warnings.is_new(notice.warned):
@@ -44,7 +45,9 @@ class Journal:
         if lost.handed_over:
             log.info("%s", text)
         else:
-            log.warning("%s; replacing it%s", text, f"\n{lost.traceback.rstrip()}" if lost.traceback else "")
+            is_new = lost.traceback and lost.traceback != self._last_traceback  # a bug may fail task after task
+            self._last_traceback = lost.traceback
+            log.warning("%s; replacing it%s", text, f"\n{lost.traceback}".rstrip() if is_new else "")
         self.latest.append(Entry(time=time.time(), kind="handover" if lost.handed_over else "loss", text=text))
 
 

@@ -42,7 +42,7 @@ def test_means_and_intervals_are_the_textbooks(capsys):
     assert found["means"]["odd"] == {"count": 5, "mean": None, "low": None, "high": None, "is_flag": False}
     assert not {"task_id", "seed"} & found["means"].keys()
 
-    lines = report(capsys, "--by", "room", "--columns", "success", "--plot", "new/plot.png").splitlines()
+    lines = report(capsys, "--by", "room", "--column", "success", "--plot", "new/plot.png").splitlines()
     assert [line.split() for line in lines[3:]] == [
         ["success", "$a\\x1b[2J$", "4", "0.750", "0.301", "to", "0.954"],
         ["success", "b", "6", "0.000", "0.000", "to", "0.390"],
@@ -51,6 +51,7 @@ def test_means_and_intervals_are_the_textbooks(capsys):
     assert Path("new/plot.png").read_bytes().startswith(b"\x89PNG")
     assert report(capsys, "--plot", "all.png").startswith("Complete") and Path("all.png").exists()
     assert "--by must be one of" in report(capsys, "--by", "rom", code=1)
+    assert "one column" in report(capsys, "--by", "room", "--by", "success", code=1)
 
 
 @pytest.mark.parametrize(("degrees", "quantile"), {1: 12.7062, 2: 4.3027, 9: 2.2622, 120: 1.9799, 10**6: 1.96}.items())

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import distcollect as dc
 from distcollect.worker.open_files import longest_wait
@@ -45,6 +46,12 @@ def test_a_task_that_always_fails_stops_no_other_and_is_tried_last_by_the_next_c
     assert record(Fated, tasks=tasks(14), nodes=1).failures == []
     assert starts() == [12, 13, 3]
     assert_recorded(tasks(14), exact=False)
+
+
+def test_a_traceback_that_repeats_is_logged_once(caplog):
+    with pytest.raises(dc.WorkerError, match="2 of 2 tasks failed.*0 are finished"):
+        record(policy=torch.nn.Linear(5, 2), episodes=2, nodes=1, max_restarts=1)
+    assert caplog.text.count("replacing it") == 4 and caplog.text.count("Traceback") == 1
 
 
 def test_an_exception_costs_no_other_episode_and_even_without_restarts_no_other_task():

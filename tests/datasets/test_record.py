@@ -111,6 +111,7 @@ DISAGREEMENTS = {
     "finished task 2, which this call lacks": {"tasks": tasks(2)},
     "known_by='position'": {"tasks": [task | {"id": task["seed"]} for task in tasks(5)]},
     "max_frames_per_traj=None": {"max_frames_per_traj": 3},
+    "create_env_kwargs={}, and this call has {'delay': '0.1'}": {"create_env_kwargs": {"delay": 0.1}},
     "exploration_type='deterministic'": {"exploration_type": "random"},
     "for 'rows' they have shape .* and task [34] gives nothing": {"exclude_keys": ["rows"]},
 }
@@ -123,7 +124,7 @@ def test_a_call_that_disagrees_is_refused_with_the_difference_and_changes_nothin
         with pytest.raises(ValueError, match=message):
             record(**{"tasks": tasks(5)} | options)
         assert contents() == before
-    record(tasks=tasks(5), seed=None)
+    record(tasks=tasks(5), seed=None, create_env_kwargs={"delay": 0.001}, interchangeable=True)
     assert_recorded(tasks(5))
 
 
@@ -197,7 +198,9 @@ def test_the_summary_has_the_tasks_entries_the_results_and_the_last_info():
 def test_without_keep_only_summaries_are_stored_and_a_later_call_may_keep_more():
     dataset = record(Fated, tasks=tasks(4), keep=False)
     assert len(dataset) == 0 and len(dataset.summary) == 4 and not list(Path("out/episodes").iterdir())
-    assert record(Fated, tasks=tasks(6)).summary["kept"].to_pylist() == [False] * 4 + [True] * 2
+    with pytest.raises(ValueError, match="only the summaries of 4 tasks"):
+        record(Fated, tasks=tasks(6))
+    assert record(Fated, tasks=tasks(6), keep=len).summary["kept"].to_pylist() == [False] * 4 + [True] * 2
     assert sorted(starts()) == list(range(6)) and plainly_read().keys() == {4, 5}
 
 

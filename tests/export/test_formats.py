@@ -63,13 +63,14 @@ def test_minaris_episodes_replay_in_the_env(policy, monkeypatch):
 def test_minari_gets_every_entry_that_it_can_hold_and_names_the_others(capsys):
     import minari
 
-    ours, flags = record_everything(4), ["--to", "minari", "my set"]
+    ours, flags = record_everything(4), ["--to", "minari", "set-v0"]
+    assert refusal(capsys, "like my-set-v0", "--to", "minari", "my set")
     for name in ("complex64", "empty", "plan", "blob", "maybe"):
         assert refusal(capsys, f"cannot hold '{name}'.*--without '{name}'", *flags)
         flags += ["--without", name]
     export(*flags)
-    theirs = minari.MinariDataset("my set/data")
-    assert theirs.spec.dataset_id == "my-set-v0" and theirs.total_steps == sum(map(len, ours))
+    theirs = minari.MinariDataset("set-v0/data")
+    assert theirs.spec.dataset_id == "set-v0" and theirs.total_steps == sum(map(len, ours))
     for episode, other in zip(ours, theirs, strict=True):
         for key in ("pixels", "step", "a.b"):
             assert np.array_equal(other.observations[key], torch.cat([episode[key], episode["next", key][-1:]]))
@@ -91,9 +92,9 @@ def test_minari_gets_an_actions_bounds_and_says_that_a_set_is_incomplete(capsys)
     given = [{"env_kwargs": {"g": g}} for g in (1, 0)]
     with pytest.raises(dc.WorkerError):
         dc.record(make_env, tasks=given, output="out", launcher="mp", max_restarts=0)
-    export("--to", "minari", "new")
+    export("--to", "minari", "new-v0")
     assert capsys.readouterr().out.startswith("INCOMPLETE: 1 of 2")
-    theirs = minari.MinariDataset("new/data")
+    theirs = minari.MinariDataset("new-v0/data")
     assert theirs.action_space == gymnasium.make("Pendulum-v1").action_space
     assert np.array_equal(theirs[0].actions, dc.EpisodeDataset("out")[0]["action"]) and theirs[0].truncations[-1]
 

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import distcollect as dc
 from tests.datasets.test_columns import record_everything
@@ -49,14 +50,35 @@ def test_discrete_actions_become_indices():
         assert torch.equal(frame["observation.state"], step["observation"])
 
 
+class Grid(Camera):
+    """As in MiniGrid, its "image" is no picture, and it says what to do."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (7, 7, 3), np.uint8), side=spaces.Discrete(4), mission=spaces.Text(9)
+    )
+
+    def observe(self):
+        return {"image": np.full((7, 7, 3), self.count, np.uint8), "side": 1, "mission": f"door{self.task}"}
+
+
+def test_an_entry_may_only_be_called_an_image_and_the_env_may_give_the_task():
+    ours = dc.record(Grid, tasks=[{"seed": 1}, {"seed": 2}], output="out", launcher="mp")
+    export(*FLAGS, "--task-column", "mission")
+    for frame, step in frames_beside(ours):
+        assert (
+            frame["task"] == step["mission"] and frame["observation.img"].tolist() == step["image"].flatten().tolist()
+        )
+
+
 def test_it_gets_every_entry_that_it_can_hold_and_names_the_others(capsys):
     ours, flags = record_everything(4), [*FLAGS, "--task", "x"]
     for name in ("complex64", "empty", "plan", "blob", "maybe"):
         assert refusal(capsys, f"cannot hold '{name}'", *flags)
         flags += ["--without", name]
-    export(*flags)
+    export(*flags[:5], "--task-column", "seed", *flags[7:])
     names = {"observation.a.b": ("a", "b"), "observation.a.b_": "a.b", "observation.step_": "step"}
     for frame, step in frames_beside(ours):
+        assert frame["task"] == step["id"][-1]
         assert frame["observation.words"] == step["words"] and frame["task.id"] == step["id"]
         for name, key in (names | {name: name for name in ("bfloat16", "float16", "int16", "bool", "odd")}).items():
             assert torch.equal(frame[name].float().flatten(), step[key].float().flatten())
