@@ -12,6 +12,7 @@ import argparse
 import collections
 import contextlib
 import importlib
+import json
 import multiprocessing
 import os
 import random
@@ -34,7 +35,7 @@ HEARTBEAT_TIMEOUT = 3
 ROLES = {"worker": 3, "node": 2, "server": 2, "learner": 1.5}
 BLOWS = {"killed": 3, "stopped": 1, "stopped and resumed": 1}
 MORE_TASKS = 1500
-#: Processes say here what they are, as lines of a role and an id.
+#: Workers and servers say here what they are, as lines of a role and an id.
 ROLL = Path("roll")
 #: Forked from this process, which has imported torch and runs no thread.
 PROCESSES = multiprocessing.get_context("fork")
@@ -47,9 +48,6 @@ def announce(role, pid):
 
 def make_env():
     announce("worker", os.getpid())
-    # A node is forked from its learner's fork server.
-    ancestors, learner = [each.pid for each in psutil.Process().parents()], int(os.environ["CHAOS_LEARNER"])
-    announce("node", ancestors[ancestors.index(learner) - 2])
     return Drift(delay=0.03)
 
 
@@ -61,7 +59,6 @@ def make_policy():
 def learn(count):
     with open("learner.log", "a") as log:
         os.dup2(log.fileno(), 2)
-    os.environ["CHAOS_LEARNER"] = str(os.getpid())
     timeouts = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "step_timeout": HEARTBEAT_TIMEOUT}
     nodes = {"launcher": "mp", "num_workers_per_collector": 2, "inference": "node"}
     dc.record([make_env] * 2, policy_factory=make_policy, tasks=tasks(count), output="out", **timeouts, **nodes)
@@ -111,6 +108,9 @@ class Recording:
     def victims(self, role):
         if role == "learner":
             pids = [self.learner.pid] * bool(ROLL.read_text())  # once it has nodes
+        elif role == "node":
+            runs = [json.loads(path.read_bytes()) for path in Path().glob("distcollect-logs/*/status.json")]
+            pids = [node["pid"] for run in runs if run["pid"] == self.learner.pid for node in run["stats"]["nodes"]]
         else:
             pids = [int(pid) for each, pid in map(str.split, ROLL.read_text().splitlines()) if each == role]
         own = {self.learner.pid, *(each.pid for each in psutil.Process(self.learner.pid).children(recursive=True))}
@@ -161,6 +161,7 @@ def run(*, faults, seed):
     assert all(each.exitcode for each in recording.displaced), "a displaced learner did not raise"
     print(f"{dealt.total()} faults in {time.monotonic() - began:.0f} s: {dict(sorted(dealt.items()))}")
     print(f"The calls' exit codes, with their counts: {dict(recording.exits)}; {len(recording.displaced)} displaced")
+    assert faults < 100 or {fault.split()[0] for fault in dealt} == ROLES.keys(), "a role was never hit"
     assert_recorded(tasks(recording.count), exact=False)
     files = len(list(Path("out/episodes").iterdir()))
     print(f"All {recording.count:,} tasks are stored once, in {files} files, and equal a plain loop's episodes")
