@@ -59,7 +59,7 @@ def make_policy():
 def learn(count):
     with open("learner.log", "a") as log:
         os.dup2(log.fileno(), 2)
-    timeouts = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "step_timeout": HEARTBEAT_TIMEOUT}
+    timeouts = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "step_timeout": HEARTBEAT_TIMEOUT, "startup_timeout": 15}
     nodes = {"launcher": "mp", "num_workers_per_collector": 2, "inference": "node"}
     dc.record([make_env] * 2, policy_factory=make_policy, tasks=tasks(count), output="out", **timeouts, **nodes)
 

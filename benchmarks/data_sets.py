@@ -6,12 +6,13 @@ are ready until its last file is on the disk and published.
 - busy: Eight workers have one env each, whose steps sleep for 5 ms. The 160 episodes last from 10 to 1,000 steps,
   evenly on a log scale. The share is that of the time in steps, from the first step until the last task begins.
 - cheetah, pong: Two local nodes record what `benchmarks.episodes` collects, with the same envs and policy.
-- scale: A new learner records tasks with a text id and a seed, each of three steps, on two local nodes. Its time is
-  that of the whole call, and its memory is its peak.
+- scale: A new learner records tasks with a text id and a seed, each of three steps, on two local nodes. Its memory is
+  its peak, which includes the tasks and the `EpisodeDataset` that is returned.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import importlib
 import multiprocessing
 import statistics
@@ -61,16 +62,23 @@ def _within(folder):
     return {"output": Path(folder, "set"), "log_dir": Path(folder, "logs"), "launcher": "mp"}
 
 
+@contextlib.contextmanager
+def timed_runs():
+    """A list that gets the seconds of each recording."""
+    seconds, run_tasks = [], DataSetRun.run_tasks
+    with mock.patch.object(DataSetRun, "run_tasks", lambda run: seconds.append(timed(lambda: run_tasks(run)))):
+        yield seconds
+
+
+def timed(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
 def recorded(workload, *, groups):
     """Frames per second, and bytes on the disk for a frame."""
-    seconds, run_tasks = [], DataSetRun.run_tasks
-
-    def timed(run):
-        began = time.perf_counter()
-        run_tasks(run)
-        seconds.append(time.perf_counter() - began)
-
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(DataSetRun, "run_tasks", timed):
+    with tempfile.TemporaryDirectory() as folder, timed_runs() as seconds:
         count = groups * NODES * workload.envs
         dataset = dc.record([workload.our_env] * NODES, workload.policy(), episodes=count, **_within(folder))
         frames = sum(dataset.summary["length"].to_pylist())
@@ -107,11 +115,6 @@ class Short(gymnasium.Env):
 def many_tasks(count):
     """Seconds for a task, the peak of memory, and the seconds that a second call and reading one episode take."""
 
-    def timed(function):
-        began = time.perf_counter()
-        function()
-        return time.perf_counter() - began
-
     def record(**options):
         tasks = ({"id": f"task-{seed}", "seed": seed} for seed in range(count))
         assert len(dc.record([Short] * NODES, tasks=tasks, **_within(folder) | options)) == count
@@ -120,14 +123,15 @@ def many_tasks(count):
         assert dc.EpisodeDataset(Path(folder, "set"))[0]["id"][0] == "task-0"
 
     with tempfile.TemporaryDirectory() as folder, dc.MultiSyncDataCollector([Short], trajs_per_batch=1):
-        seconds = timed(record)
+        with timed_runs() as seconds:
+            record()
         peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
         again = timed(lambda: record(log_dir=Path(folder, "unused")))
         assert not Path(folder, "unused").exists(), "a job was started"
         for path in Path(folder, "set/episodes").iterdir():
             if "task-0" not in pq.read_table(path, columns=["task_id"])["task_id"].to_pylist():
                 path.write_bytes(b"")  # to read it would now be an error
-        return seconds / count, peak, again, timed(read_one)
+        return seconds[0] / count, peak, again, timed(read_one)
 
 
 def scale(*, rounds, few=10_000, many=100_000):

@@ -44,6 +44,7 @@ distcollect.record(
     expert,
     tasks=tasks,
     output=args.output,
+    min_nodes=1,  # start while the others wait in the queue
     launcher=args.launcher,
     slurm_kwargs=args.slurm_kwargs,
 )

@@ -6,7 +6,7 @@ import itertools
 import json
 import numbers
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,16 +37,27 @@ def list_tasks(tasks: Iterable[Any], *, most: int, what: str) -> Sequence[Any]:
 class TaskList:
     """A data set's tasks, checked. A task's *place* is its position in this call."""
 
-    def __init__(self, tasks: Sequence[Any]) -> None:
-        batch = Tasks(tasks, batch_size=len(tasks)).draw()
+    def __init__(self, tasks: Iterable[Any], *, count: int) -> None:
+        """Each task is looked at once, so the caller need not keep them all."""
+        self.digests: list[str] = []
+        self._entries: list[str] = []
+        given_ids: list[Any] = []
+
+        def noted() -> Iterator[Any]:
+            for task in tasks:
+                if isinstance(task, Mapping):  # anything else is about to be refused
+                    self.digests.append(checksums.digest(task))
+                    self._entries.append(json.dumps(_entries(task)))
+                    given_ids.append(task.get("id", None))
+                yield task
+
+        batch = Tasks(noted(), batch_size=count).draw()
         assert batch is not None
-        for first in range(0, len(batch), _CHECKED_AT_ONCE):  # that they can be sent
-            batch.group(range(first, min(first + _CHECKED_AT_ONCE, len(batch))))
+        for first in range(0, count, _CHECKED_AT_ONCE):  # that they can be sent
+            batch.group(range(first, min(first + _CHECKED_AT_ONCE, count)))
         self._batch, self.env_kwargs = batch, batch.env_kwargs
-        self.ids: Sequence[int | str] = _ids(tasks) if ("id",) in batch.inputs else range(len(tasks))
+        self.ids: Sequence[int | str] = _ids(given_ids) if ("id",) in batch.inputs else range(count)
         self.known_by = "position" if isinstance(self.ids, range) else "id"
-        self.digests = [checksums.digest(task) for task in tasks]
-        self._entries = [json.dumps(_entries(task)) for task in tasks]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -68,15 +79,15 @@ def _entries(task: Mapping[str, Any]) -> dict[str, Any]:
     return {f"task.{name}" if labels.is_reserved(name) else name: each for name, each in labels.labels_of(task).items()}
 
 
-def _ids(tasks: Sequence[Mapping[str, Any]]) -> list[int | str]:
+def _ids(given: Sequence[Any]) -> list[int | str]:
     places: dict[Any, int] = {}
-    for place, task in enumerate(tasks):
-        id = labels.as_label(task["id"])
-        is_too_large = isinstance(id, str) and isinstance(task["id"], numbers.Integral)
+    for place, each in enumerate(given):
+        id = labels.as_label(each)
+        is_too_large = isinstance(id, str) and isinstance(each, numbers.Integral)
         if type(id) not in (int, str) or is_too_large or type(id) is not type(next(iter(places), id)):
             raise TypeError(
                 f'the "id" must be text in every task, or an int64 in every task, but task {place} has '
-                f"{reprlib.repr(task['id'])}"
+                f"{reprlib.repr(each)}"
             )
         if places.setdefault(id, place) != place:
             raise ValueError(f'tasks {places[id]} and {place} both have the "id" {reprlib.repr(id)}: give each its own')

@@ -77,9 +77,9 @@ class TaskBatch:
         return f"{numbers}: {', '.join(shown + ['...'] * (group.size > len(shown)))}"
 
     def show(self, place: int) -> str:
-        entries = {name: value for name, value in vars(self.starts[place]).items() if value is not None}
-        if (env_kwargs := self.env_kwargs[place]) is not None:
-            entries["env_kwargs"] = env_kwargs
+        start = self.starts[place]
+        given = {"seed": start.seed, "options": start.options, "env_kwargs": self.env_kwargs[place]}
+        entries = {name: value for name, value in given.items() if value is not None}
         inputs = {".".join(key): values[place : place + 1].tolist()[0] for key, values in self.inputs.items()}
         return _SHORT.repr(entries | inputs)
 
@@ -157,43 +157,45 @@ class Tasks:
                 checksum=self._checksum,
             )
         # Each is copied before the next is drawn, since a generator may yield one dict again and again.
-        starts, inputs, env_kwargs = [], [], []
+        starts, env_kwargs = list[Start](), []
+        inputs: dict[Key, list[Any]] = {key: [] for key in self._forms or ()}
         distinct: dict[EnvKwargs | None, EnvKwargs | None] = {}
         for task_id, task in enumerate(self._take(count), first):
             start, its_inputs = _parse(task, task_id)
-            starts.append(start)
-            inputs.append(its_inputs)
-            env_kwargs.append(distinct.setdefault(its_own := _env_kwargs(task, task_id), its_own))
-        if not starts:
-            return None
-        stacked = self._stack(inputs, first)
-        return TaskBatch(
-            first_task=first, starts=starts, env_kwargs=env_kwargs, inputs=stacked, checksum=self._checksum
-        )
-
-    def _stack(self, inputs: list[dict[Key, Any]], first: int) -> Arrays:
-        keys = (inputs[0] if self._forms is None else self._forms).keys()
-        for task_id, each in enumerate(inputs, first):
-            if differing := sorted(each.keys() ^ keys):
+            if self._forms is None and not starts:
+                inputs = {key: [] for key in its_inputs}
+            if differing := sorted(its_inputs.keys() ^ inputs.keys()):
                 raise ValueError(
                     f"task {task_id} and task 0 differ in whether they have {format_key(differing[0])}: "
                     'apart from "seed", "options" and "env_kwargs", every task needs the same entries'
                 )
-        numbers = {key: [_as_numbers(each[key]) for each in inputs] for key in keys}
+            starts.append(start)
+            for key, value in its_inputs.items():
+                inputs[key].append(value)
+            env_kwargs.append(distinct.setdefault(its_own := _env_kwargs(task, task_id), its_own))
+        if not starts:
+            return None
+        stacked = self._stack(inputs, first=first, count=len(starts))
+        return TaskBatch(
+            first_task=first, starts=starts, env_kwargs=env_kwargs, inputs=stacked, checksum=self._checksum
+        )
+
+    def _stack(self, inputs: dict[Key, list[Any]], *, first: int, count: int) -> Arrays:
+        numbers = {key: list(map(_as_numbers, values)) for key, values in inputs.items()}
         if self._forms is None:
             self._forms = {key: _common_form(arrays) for key, arrays in numbers.items()}
-        columns = {key: blank((len(inputs), *shape), dtype) for key, (shape, dtype) in self._forms.items()}
+        columns = {key: blank((count, *shape), dtype) for key, (shape, dtype) in self._forms.items()}
         for key, column in columns.items():
             for place, array in enumerate(numbers[key]):
                 if column.dtype == OBJECT:
-                    value = inputs[place][key]
+                    value = inputs[key][place]
                     column[place] = value.data if isinstance(value, NonTensorData) else value
                 elif array is not None and array.shape == column.shape[1:] and holds(column.dtype, array):
                     column[place] = array
                 else:
                     raise ValueError(
                         f"{format_key(key)} has shape {list(column.shape[1:])} and dtype {column.dtype} in the first "
-                        f"batch's tasks, which cannot hold task {first + place}'s {reprlib.repr(inputs[place][key])}: "
+                        f"batch's tasks, which cannot hold task {first + place}'s {reprlib.repr(inputs[key][place])}: "
                         "give it one shape and type in every task, or make it an object with tensordict's NonTensorData"
                     )
         return columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import os
 import secrets
@@ -170,6 +171,7 @@ def record(
             _check_factory_here(plan)
             publisher.settle()
     del plan, listed, publisher  # reading takes as much memory again
+    gc.collect()
     return EpisodeDataset(path, traj_format=traj_format, storing_device=storing_device, postproc=postproc)
 
 
@@ -182,7 +184,9 @@ def _task_list(tasks: Iterable[Keywords] | None, episodes: int | None) -> TaskLi
     listed = list_tasks(given, most=MOST_TASKS, what="a data set's episodes")
     if episodes not in (None, len(listed)):
         raise ValueError(f"there is an episode for each of the {len(listed)} tasks: leave out episodes={episodes}")
-    return TaskList(listed)
+    last_first = list(reversed(listed))  # so that each of a generator's tasks is freed once it has been read
+    del listed
+    return TaskList((last_first.pop() for _ in range(len(last_first))), count=len(last_first))
 
 
 def _settings(collect: CollectOptions, tasks: TaskList) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from distcollect.data.arrays import Arrays
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Start:
     """What one task gives to its env's `reset`. None means that it gives nothing."""
 

@@ -185,7 +185,8 @@ class Publisher:
             self.publish(path.name)
 
     def _put_table(self, destination: Path, table: pa.Table) -> None:
-        self._put(destination, lambda path: pq.write_table(table, path, compression="zstd", write_page_checksum=True))
+        options = {"compression": "zstd", "use_dictionary": False, "write_page_checksum": True}
+        self._put(destination, lambda path: pq.write_table(table, path, **options))
 
     def _put(self, destination: Path, write: Callable[[Path], object]) -> None:
         write(partial := self.staging.path / "partial")

@@ -9,7 +9,7 @@ import pytest
 
 from distcollect.arguments.options import CollectOptions, WorkerOptions
 from distcollect.batches.data_set import DataSetBatches
-from distcollect.batches.task_list import TaskList, list_tasks
+from distcollect.batches.task_list import TaskList
 from distcollect.transport.messages import CloseFiles, FilesClosed, Stored
 from tests.supervise.simulation import Setting, Simulation
 
@@ -24,7 +24,7 @@ class Recording(Simulation):
             topology=self.topology,
             options=CollectOptions.take({"trajs_per_batch": 1}),
             workers=WorkerOptions(max_restarts=setting.max_restarts),
-            tasks=TaskList(list_tasks(given, most=count, what="")),
+            tasks=TaskList(given, count=count),
             stages=[range(3, count), range(3)],
         )
         self.batches.pool = self
