@@ -45,9 +45,10 @@ class Journal:
         if lost.handed_over:
             log.info("%s", text)
         else:
-            is_new = lost.traceback and lost.traceback != self._last_traceback  # a bug may fail task after task
+            is_repeat = tasks and lost.traceback == self._last_traceback  # a bug may fail task after task
             self._last_traceback = lost.traceback
-            log.warning("%s; replacing it%s", text, f"\n{lost.traceback}".rstrip() if is_new else "")
+            shown = f"\n{lost.traceback.rstrip()}" if lost.traceback and not is_repeat else ""
+            log.warning("%s; replacing it%s", text, shown)
         self.latest.append(Entry(time=time.time(), kind="handover" if lost.handed_over else "loss", text=text))
 
 
