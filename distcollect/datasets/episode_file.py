@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import pyarrow.parquet as pq
 
 from distcollect.datasets.columns import Column
 from distcollect.datasets.episode import Episode
+from distcollect.datasets.staging import sync
 from distcollect.datasets.summary import FIRST_ROW, ROW_GROUP, Row
 
 SUFFIX = ".parquet"
@@ -94,6 +94,6 @@ class EpisodeFile:
         footer = {"columns": list(map(vars, self._columns)), "spaces": self._spaces, "rows": self._rows}
         writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer)})
         writer.close()
-        os.fsync(self._sink.fileno())
         self._sink.close()
+        sync(self._stem)
         return self._stem.rename(self._stem.with_suffix(SUFFIX)).name

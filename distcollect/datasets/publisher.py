@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +24,7 @@ from distcollect.datasets import columns, folder, summary
 from distcollect.datasets.columns import TASK_COLUMN
 from distcollect.datasets.episode_file import SUFFIX, Footer
 from distcollect.datasets.folder import Folder, Manifest
-from distcollect.datasets.staging import Staging, explain
+from distcollect.datasets.staging import Staging, explain, sync
 from distcollect.policy.supply import some_names
 
 TaskId = int | str
@@ -190,7 +189,7 @@ class Publisher:
 
     def _put(self, destination: Path, write: Callable[[Path], object]) -> None:
         write(partial := self.staging.path / "partial")
-        _sync(partial)
+        sync(partial)
         _move(partial, destination)
 
     @contextlib.contextmanager
@@ -207,12 +206,4 @@ class Publisher:
 def _move(source: Path, destination: Path) -> None:
     source.rename(destination)
     with contextlib.suppress(OSError):  # some file systems cannot sync a folder
-        _sync(destination.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(destination.parent)

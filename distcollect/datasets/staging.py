@@ -124,6 +124,15 @@ def _this_process() -> dict[str, Any]:
     return {"host": host, "pid": pid, "mark": mark_of(pid), "processes": processes}
 
 
+def sync(path: Path) -> None:
+    """Wait until this file or folder is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def explain(error: OSError, staging: Path) -> OSError:
     """The error to show for one that came while writing in this staging folder, or moving a file out of it."""
     root = staging.parents[1]
