@@ -199,7 +199,10 @@ def test_a_file_is_closed_when_it_is_large():
     assert_recorded(tasks(40))
 
 
-CALL = "from tests.dataset_fakes import *; from tests.served_fakes import tasks; record(Fated, tasks=tasks(6), nodes=1)"
+# torch comes before pyarrow, whose wheel would load a libstdc++ that is too old for conda-forge's build.
+CALL = """from tests.served_fakes import tasks
+from tests.dataset_fakes import Fated, record
+record(Fated, tasks=tasks(6), nodes=1)"""
 
 
 @pytest.mark.parametrize("number", sampled([signal.SIGTERM, signal.SIGINT, signal.SIGKILL], quick=[signal.SIGTERM]))
