@@ -121,7 +121,7 @@ class Recording:
         self.displaced.append(old := self.learner)
         [folder] = Path("out/staging").iterdir()
         self.call()
-        while folder.exists():
+        while folder.exists() and self.learner.is_alive():
             time.sleep(0.1)
         os.kill(old.pid, signal.SIGCONT)
 

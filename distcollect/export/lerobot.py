@@ -13,9 +13,9 @@ import numpy as np
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
 from distcollect.data.schema import Role
-from distcollect.datasets.columns import find_column
+from distcollect.datasets.columns import TASK_COLUMN, find_column
 from distcollect.datasets.episode import Episode
-from distcollect.export.source import Entry, KeptEpisode, Source
+from distcollect.export.source import Entry, Source
 
 _RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
 #: Its video codec needs even sides of at least this. Other images are stored as PNG.
@@ -38,27 +38,28 @@ def write(
     features = {name: _feature(entry) for name, entry in entries.items()}
     dataset = LeRobotDataset.create("local/export", fps=int(fps), features=features, root=path)
     try:
-        for kept in source:
-            columns = {name: _steps(entry, kept.episode) for name, entry in entries.items()}
-            columns["task"] = tasks_of(kept)
-            for step in range(kept.episode.length):
+        for episode in source:
+            columns = {name: _steps(entry, episode) for name, entry in entries.items()}
+            columns["task"] = tasks_of(episode)
+            for step in range(episode.length):
                 dataset.add_frame({name: values[step] for name, values in columns.items()})
             dataset.save_episode(parallel_encoding=False)
     finally:
         dataset.finalize()
 
 
-def _tasks(source: Source, *, task: str | None, column: str | None) -> Callable[[KeptEpisode], Any]:
+def _tasks(source: Source, *, task: str | None, column: str | None) -> Callable[[Episode], Any]:
     """Gives the text for each step of an episode."""
     if column is None:
-        return lambda kept: [task] * kept.episode.length
+        return lambda episode: [task] * episode.length
     texts = {each.name: each for each in source.entries if each.dtype == "text"}
     name = find_column(column, [*dict.fromkeys([*source.summary.column_names, *texts])], flag="--task-column")
     if name in texts:
-        return lambda kept: texts[name].values_in(kept.episode)
+        return texts[name].values_in
     if missing := source.summary[name].null_count:
         raise ValueError(f"--task-column {name!r} is empty for {missing} of the episodes")
-    return lambda kept: [str(kept.row[name])] * kept.episode.length
+    by_task = dict(zip(source.summary[TASK_COLUMN].to_pylist(), source.summary[name].to_pylist(), strict=True))
+    return lambda episode: [str(by_task[episode.task_id])] * episode.length
 
 
 def _by_feature_name(source: Source) -> dict[str, Entry]:

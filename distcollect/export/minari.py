@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import h5py  # noqa: F401  (Minari imports these two only once it writes)
 import minari
 import numpy as np
+import PIL  # noqa: F401
 from minari.data_collector import EpisodeBuffer
-from minari.dataset._storages import hdf5_storage  # noqa: F401  (so that a missing h5py is said at once)
 from minari.dataset.minari_storage import MinariStorage
 
 from distcollect.data.keys import NEXT_DONE, NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED
@@ -66,7 +67,7 @@ def write(source: Source, path: Path) -> None:
         jpeg_encoding=False,
     )
     storage.update_metadata({"dataset_id": path.name, "minari_version": minari.__version__})
-    storage.update_episodes(buffer(kept.episode) for kept in source)
+    storage.update_episodes(map(buffer, source))
     storage.update_episode_metadata(map(_metadata, source.summary.to_pylist()))
 
 

@@ -26,9 +26,9 @@ def write(source: Source, path: Path, *, fps: Fraction, camera: str | None = Non
         raise ValueError(f"choose one of {list(images)} with --camera")
     entry = images[find_column(camera or next(iter(images)), list(images), flag="--camera")]
     path.mkdir()
-    for index, kept in enumerate(source):
-        frames = entry.as_rgb(entry.values_in(kept.episode))
-        _encode(frames, path / f"{index:06}.mp4", fps=fps, title=printable(str(kept.episode.task_id)))
+    for index, episode in enumerate(source):
+        frames = entry.as_rgb(entry.values_in(episode))
+        _encode(frames, path / f"{index:06}.mp4", fps=fps, title=printable(str(episode.task_id)))
 
 
 def _encode(frames: np.ndarray, path: Path, *, fps: Fraction, title: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,20 +22,18 @@ SMALLEST_SIDE = 8
 
 
 class Entry:
-    """One column, and its `space` as in the manifest."""
+    """One column, its `space` as in the manifest, and the `dtypes` that it has in the files."""
 
-    def __init__(self, column: Column, space: Mapping[str, Any]) -> None:
+    def __init__(self, column: Column, *, space: Mapping[str, Any], dtypes: Collection[str]) -> None:
         self.column, self.space = column, space
         self.name, self.key, self.role = column.name, column.key, Role(column.role)
         #: The number of choices, or 0 if it is not discrete.
         self.n: int = space.get("n", 0)
         self.shape: Shape = tuple(space["shape"]) if self.n else column.shape
-        self._holds_scores = bool(self.n) and column.shape in {(*self.shape, self.n), (self.n,) * (self.size == 1)} - {
-            ()
-        }
+        has_score_for_each = column.shape == (*self.shape, self.n) or (self.size == 1 and column.shape == (self.n,))
+        self._holds_scores = self.n > 0 and has_score_for_each
         #: numpy's name, or a kind of object.
-        self.dtype = column.stored_as if column.dtype == "object" else column.dtype
-        self.dtype = "int64" if self.n else {"bfloat16": "float32", "float16": "float32"}.get(self.dtype, self.dtype)
+        self.dtype = column.stored_as if column.dtype == "object" else "int64" if self.n else _holding(dtypes)
 
     @property
     def size(self) -> int:
@@ -76,20 +73,15 @@ class Entry:
         if self.column.is_info and values.shape[1:] != self.shape:
             raise self.refusal(f"has another shape in task {episode.task_id!r}")
         values = values.argmax(-1) if self._holds_scores else values
-        # An info entry may be a flag in the first episode and 0.5 in this one.
-        if self.column.is_info and not np.array_equal(values.astype(self.dtype), values, equal_nan=True):
-            raise self.refusal(f"is not always of dtype {self.dtype}, as in task {episode.task_id!r}")
         return values.reshape(len(values), *self.shape).astype(self.dtype, copy=False)
 
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"this format cannot hold {self.name!r}, which {problem}: pass --without {self.name!r}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class KeptEpisode:
-    episode: Episode
-    #: Its row of the summary, without the empty cells.
-    row: dict[str, Any]
+def _holding(dtypes: Collection[str]) -> str:
+    """An info entry may be a flag in one episode and 0.5 in the next. Not every format has 16-bit floats."""
+    return np.result_type(*("float32" if "float16" in each else each for each in dtypes if each != "object")).name
 
 
 class Source:
@@ -102,17 +94,19 @@ class Source:
         self.summary = summary.filter(summary["kept"])
         columns, spaces = folder.manifest.columns, folder.manifest.spaces
         left_out = {find_column(each, [column.name for column in columns], flag="--without") for each in without}
+        in_files = self._reader.columns()
         self.entries = [
-            Entry(column, spaces.get(column.name, {}))
+            Entry(
+                column,
+                space=spaces.get(column.name, {}),
+                dtypes={column.dtype, *(each.dtype for each in in_files if each.key == column.key)},
+            )
             for column in columns
             if column.name not in left_out and column.key != WORKER_ID
         ]
 
-    def __iter__(self) -> Iterator[KeptEpisode]:
-        for index in tqdm(range(len(self._reader)), unit="episode", disable=None):
-            [row] = self.summary.slice(index, 1).to_pylist()
-            cells = {name: value for name, value in row.items() if value is not None}
-            yield KeptEpisode(episode=self._reader.read(index), row=cells)
+    def __iter__(self) -> Iterator[Episode]:
+        return map(self._reader.read, tqdm(range(len(self._reader)), unit="episode", disable=None))
 
     def require(self, key: Key) -> Entry:
         for entry in self.entries:

@@ -10,7 +10,7 @@ import torch
 
 import distcollect as dc
 from tests.dataset_fakes import contents, record
-from tests.datasets.test_columns import record_everything
+from tests.datasets.test_columns import moody, record_everything
 from tests.export.fakes import Camera, export, refusal
 from tests.served_fakes import tasks
 
@@ -97,6 +97,15 @@ def test_minari_gets_an_actions_bounds_and_says_that_a_set_is_incomplete(capsys)
     theirs = minari.MinariDataset("new-v0/data")
     assert theirs.action_space == gymnasium.make("Pendulum-v1").action_space
     assert np.array_equal(theirs[0].actions, dc.EpisodeDataset("out")[0]["action"]) and theirs[0].truncations[-1]
+
+
+@pytest.mark.full
+def test_an_info_entry_gets_the_dtype_that_holds_it_in_every_episode():
+    import minari
+
+    dc.record(moody, tasks=[{"seed": 1}, {"seed": 2}], output="out", launcher="mp")
+    export("--to", "minari", "new-v0")
+    assert [each.infos["x"].tolist() for each in minari.MinariDataset("new-v0/data")] == [[1] * 4, [0.5] * 4]
 
 
 @pytest.mark.full
