@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
 from distcollect.data.arrays import Key, format_key
@@ -211,11 +212,18 @@ class CollectOptions(Options):
         "same such entries, shapes and dtypes. Floats become float32, while text and `NonTensorData` stay objects. "
         "A torch `Dataset` will do. The run ends when the tasks do, perhaps with a short batch.",
     )
+    process_group: ProcessGroup | None = option(
+        None,
+        checks.process_group,
+        "Makes one run of the collectors of this group's ranks, such as `torch.distributed.group.WORLD`. Each rank has "
+        "nodes of its own. `frames_per_batch` and `trajs_per_batch` are then one rank's, and `total_frames` and "
+        "`init_random_frames` the whole run's. The constructor, `next` and `load_state_dict` become collective.",
+    )
     total_frames: int | None = option(
         -1,
         _off_or_at_least(1),
-        "The run ends with the batch that reaches this many frames, and warns if `frames_per_batch` does not divide "
-        "it. Padding does not count. -1 means never.",
+        "The run ends with the batch that reaches this many frames. Without a `process_group` it warns if "
+        "`frames_per_batch` does not divide it. Padding does not count. -1 means never.",
     )
     seed: int | None = option(
         None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -139,10 +140,24 @@ def padded(arrays: Arrays, lengths: np.ndarray, order: np.ndarray | slice = slic
     return rows
 
 
-def to_batch(arrays: Arrays, leading: Shape, device: torch.device, groups: Mapping[Key, Shape]) -> TensorDictBase:
-    """A TensorDict whose slots and rows are spread over the `leading` dimensions."""
-    size = (*leading, arrays[NEXT_DONE].shape[2])
-    flat = {key: to_tensor(array.reshape(size + array.shape[3:])) for key, array in arrays.items()}
-    batch = nest(flat, size, [*(None for _ in leading), "time"], torch.device("cpu"), groups=groups)
-    # By default TensorDict does not wait for a copy to a GPU, and the arrays would be recycled while it is under way.
-    return batch if device.type == "cpu" else batch.to(device, non_blocking=False)
+class LaidOut(NamedTuple):
+    """A batch that is not yet a TensorDict."""
+
+    #: [slots, rows, steps, ...]
+    arrays: Arrays
+    #: The dimensions in front of time, over which the slots and rows are spread.
+    leading: Shape
+    groups: Mapping[Key, Shape]
+
+    def to_batch(self, device: torch.device) -> TensorDictBase:
+        size = (*self.leading, self.arrays[NEXT_DONE].shape[2])
+        flat = {key: to_tensor(array.reshape(size + array.shape[3:])) for key, array in self.arrays.items()}
+        batch = nest(flat, size, [*(None for _ in self.leading), "time"], torch.device("cpu"), groups=self.groups)
+        # By default TensorDict does not wait for a copy to a GPU, and the arrays would be recycled meanwhile.
+        return batch if device.type == "cpu" else batch.to(device, non_blocking=False)
+
+    def emptied(self) -> LaidOut:
+        """A batch of whole episodes, with none of them."""
+        none = np.s_[:, :0] if self.leading else np.s_[:, :, :0]
+        arrays = {key: array[none].copy() for key, array in self.arrays.items()}
+        return LaidOut(arrays, (0,) if self.leading else (), self.groups)

@@ -92,6 +92,10 @@ class Batches(Generic[B]):
         """False if the run ends before its `total_frames`."""
         return True
 
+    def identify_tasks(self) -> str | None:
+        """What is equal on two ranks only if their tasks are, up to the end of that batch."""
+        return None
+
     def plan(self, progress: Progress) -> None:
         """Prepare the batches that the next `request` begins. It may run the user's code, so no lock is held."""
 
@@ -205,7 +209,8 @@ class Batches(Generic[B]):
     def finish(self, buffer: B, progress: Progress, log: EpisodeLog) -> tuple[Arrays, Progress]:
         """A full buffer's arrays, [slots, rows, steps, ...], with the entries that the learner adds.
 
-        Its episodes go into `log`. The result has `progress` with its ids and tasks counted.
+        Its episodes go into `log`. The result has `progress` with its ids and tasks counted. There are no arrays if
+        the buffer has no slots, as when the tasks have run out before this rank's.
         """
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ from distcollect.batches.base import Batches, Progress
 from distcollect.batches.group_buffer import GroupBuffer
 from distcollect.batches.scheduler import Credit, PendingBatch
 from distcollect.batches.starts import Starts
-from distcollect.batches.tasks import TaskBatch, Tasks
+from distcollect.batches.tasks import TaskBatch, Tasks, count_tasks
 from distcollect.batches.topology import Topology
 from distcollect.data.arrays import Arrays, Shape
 from distcollect.data.group import Group
@@ -29,7 +29,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class EpisodeBatches(Batches[GroupBuffer]):
-    """In a run of rounds, each batch numbers its tasks from 0, and `starts` sees it."""
+    """In a run of rounds, each batch numbers its tasks from 0, and `starts` sees it.
+
+    Each rank draws the tasks of all ranks' batches, as a single learner would, and runs its own share of them.
+    """
 
     defers_blame = newer_will_do = True
 
@@ -38,7 +41,8 @@ class EpisodeBatches(Batches[GroupBuffer]):
     ) -> None:
         super().__init__(topology=topology, options=options, workers=workers)
         assert options.trajs_per_batch is not None
-        self._tasks = Tasks(options.tasks, batch_size=options.trajs_per_batch, in_rounds=starts is not None)
+        self._size = options.trajs_per_batch
+        self._tasks = Tasks(options.tasks, batch_size=self._size * topology.world_size, in_rounds=starts is not None)
         self._starts = starts
         self._losses = GroupLosses[tuple[int, int]](max_restarts=workers.max_restarts)
         self.may_be_endless = options.max_frames_per_traj is None
@@ -59,7 +63,7 @@ class EpisodeBatches(Batches[GroupBuffer]):
 
     def batches_left(self, progress: Progress) -> int:
         """`total_frames` may end the run sooner."""
-        if (tasks := self._tasks.count()) is None:
+        if (tasks := count_tasks(self.options.tasks)) is None:
             raise TypeError("a collector of whole episodes has a length only if its tasks have one")
         return max(0, -((progress.next_task_id - tasks) // self._tasks.batch_size))
 
@@ -69,6 +73,15 @@ class EpisodeBatches(Batches[GroupBuffer]):
         if not self._drawn and self._error is not None:
             raise self._error
         return bool(self._drawn)
+
+    def identify_tasks(self) -> str:
+        if not self._drawn:
+            return "no more"
+        tasks = self._drawn[0]
+        return f"the checksum {tasks.checksum:08x} for the first {tasks.first_task + len(tasks)}"
+
+    def _own_share(self, tasks: TaskBatch) -> TaskBatch:
+        return tasks.part(self.topology.rank * self._size, self._size)
 
     def _draw(self) -> bool:
         try:
@@ -83,19 +96,16 @@ class EpisodeBatches(Batches[GroupBuffer]):
     def plan(self, progress: Progress) -> None:
         """Tasks are drawn no earlier than the workers can use them."""
         group_size = math.prod(next(iter(self.env_sizes.values())))
-        groups_per_batch, workers = (
-            -(-self._tasks.batch_size // group_size),
-            self.nodes * self.topology.workers_per_node,
-        )
+        groups_per_batch, workers = -(-self._size // group_size), self.nodes * self.topology.workers_per_node
         window = self.scheduler.window_for_groups(groups_per_batch=groups_per_batch, workers=workers)
         if random := progress.frames < (self.options.init_random_frames or 0):
             window = 1  # whether the next batch is random too depends on the length of this one
         frames_left = math.inf if self.total_frames is None else self.total_frames - progress.frames
         while len(self._drawn) < window and sum(map(len, self._drawn)) < frames_left and self._draw():
             pass
-        for tasks in list(self._drawn)[self._planned_count :]:
+        for tasks in map(self._own_share, list(self._drawn)[self._planned_count :]):
             # Groups are numbered by their tasks, so that a resumed run goes on with the same numbers.
-            first = tasks.first_task // self._tasks.batch_size * groups_per_batch
+            first = tasks.first_task // self._size * groups_per_batch
             self._planned.append(
                 GroupedBatch(tasks=tasks, groups=tasks.groups(group_size), first_group=first, random=random)
             )
@@ -154,8 +164,10 @@ class EpisodeBatches(Batches[GroupBuffer]):
 
     def finish(self, buffer: GroupBuffer, progress: Progress, log: EpisodeLog) -> tuple[Arrays, Progress]:
         tasks = self.take_oldest_tasks()
-        arrays = buffer.finish(tasks, first_traj_id=progress.next_traj_id)
-        log.add_episodes(arrays, buffer.sources, has_tasks=self.options.tasks is not None)
+        arrays: Arrays = {}
+        if own := self._own_share(tasks):
+            arrays = buffer.finish(own, first_traj_id=progress.next_traj_id + own.first_task - tasks.first_task)
+            log.add_episodes(arrays, buffer.sources, has_tasks=self.options.tasks is not None)
         if self._starts is not None:
             self._starts.compare(buffer.first_observations(arrays))
         return arrays, replace(

@@ -33,19 +33,22 @@ from distcollect.util.seeding import FRAMES_STREAM, spawn_seeds
 
 
 class FrameBatches(Batches[BatchBuffer]):
-    """`total_frames` is rounded up to a whole number of batches."""
+    """Without a process group, `total_frames` is rounded up to a whole number of batches."""
 
     def __init__(self, *, topology: Topology, options: CollectOptions, workers: WorkerOptions) -> None:
         super().__init__(topology=topology, options=options, workers=workers)
         assert options.frames_per_batch is not None
         self._size = options.frames_per_batch
         self.fragment_frames: int = self._size // topology.slots
-        self.total_frames = _whole_batches(options.total_frames, self._size)
+        #: The frames of all ranks' batches together.
+        self._joint_size = self._size * topology.world_size
+        if options.process_group is None:  # a resume on another number of ranks would make it round again
+            self.total_frames = _whole_batches(options.total_frames, self._size)
         self.newer_will_do = topology.slots == 1 and not topology.nodes_share_batches
         self._join_count: collections.Counter[int] = collections.Counter()  # by worker
         self._unseeded: set[int] = set()
         self._contributors: dict[int, set[int]] = {}  # by pending batch: the workers whose fragments have arrived
-        self._trajectories, self._info_columns = _Trajectories(), InfoColumns()
+        self._trajectories, self._info_columns = _Trajectories(topology), InfoColumns()
         #: None if workers may differ in observations that never get here.
         self._duplicates = None if hides_both_copies(options.exclude_keys) else Duplicates()
 
@@ -53,11 +56,11 @@ class FrameBatches(Batches[BatchBuffer]):
         self._entropy, self._generation, self._trajectories.next_id = entropy, generation, progress.next_traj_id
         random_frames = max(0, (self.options.init_random_frames or 0) - progress.frames)
         batches = None if self.total_frames is None else self.batches_left(progress)
-        self.scheduler.plan(batches=batches, random_batches=-(-random_frames // self._size))
+        self.scheduler.plan(batches=batches, random_batches=-(-random_frames // self._joint_size))
 
     def check_resume(self, *, frames: int) -> None:
         total, size = self.total_frames, self._size
-        if total is not None and (total < frames or (total - frames) % size):
+        if total is not None and self.options.process_group is None and (total < frames or (total - frames) % size):
             raise ValueError(
                 f"the checkpoint is at frame {frames}, from which batches of frames_per_batch={size} "
                 f"do not lead to total_frames={total}: change one of the two"
@@ -66,7 +69,7 @@ class FrameBatches(Batches[BatchBuffer]):
     def batches_left(self, progress: Progress) -> int:
         if self.total_frames is None:
             raise TypeError("an endless collector has no length: set total_frames")
-        return (self.total_frames - progress.frames) // self._size
+        return max(0, -((progress.frames - self.total_frames) // self._joint_size))
 
     def add_nodes(self, count: int) -> None:
         for team in self.topology.teams(range(self.nodes, self.nodes + count)):
@@ -167,10 +170,13 @@ def _depth_of_the_users_call() -> int:
 
 
 class _Trajectories:
-    """Numbers trajectories as they are delivered, so that an id is never reused and never spans a gap."""
+    """Numbers trajectories as they are delivered, so that an id is never reused and never spans a gap.
 
-    def __init__(self) -> None:
-        self.next_id = 0
+    Ranks take the ids in turn, so `next_id` is the start of the next round.
+    """
+
+    def __init__(self, topology: Topology) -> None:
+        self.next_id, self._rank, self._ranks = 0, topology.rank, topology.world_size
         #: By worker: the serial of its last delivered fragment, and the id on each row's last step.
         self._last: dict[int, tuple[int, np.ndarray]] = {}
 
@@ -191,9 +197,9 @@ class _Trajectories:
             ids[own] = 1
             ids[first] = is_first_new
             count = ids[own].cumsum()
-            ids[own] = count + (self.next_id - 1)
+            ids[own] = count * self._ranks + (self.next_id - self._ranks + self._rank)
             ids[first] = np.where(is_first_new, ids[first], np.concatenate(last_ids))
-            self.next_id += int(count[-1])
+            self.next_id += int(count[-1]) * self._ranks
             for source, its_ids in zip(stretch, ids[last], strict=True):
                 self._last[source.worker] = source.serial, its_ids
         return ids

@@ -24,7 +24,7 @@ _MOST_SHOWN = 8
 def list_tasks(tasks: Iterable[Any], *, most: int, what: str) -> Sequence[Any]:
     """`what` says what they are, for the error if there are none or more than `most`."""
     tasks = check_tasks("tasks", tasks)
-    count = Tasks(tasks, batch_size=1).count() or 0
+    count = count_tasks(tasks) or 0
     given = () if count > most else itertools.islice(tasks, most + 1)
     # Each is copied before the next is drawn, since a generator may yield one dict again and again.
     listed = tasks if isinstance(tasks, list | tuple) else [own_copy(task, place) for place, task in enumerate(given)]

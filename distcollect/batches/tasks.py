@@ -7,7 +7,7 @@ import itertools
 import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,18 @@ class TaskBatch:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def part(self, start: int, count: int) -> TaskBatch:
+        """Up to `count` tasks from the place `start` on."""
+        own = slice(start, start + count)
+        inputs = {key: values[own] for key, values in self.inputs.items()}
+        return replace(
+            self,
+            first_task=self.first_task + start,
+            starts=self.starts[own],
+            env_kwargs=self.env_kwargs[own],
+            inputs=inputs,
+        )
 
     def groups(self, size: int) -> list[Group]:
         """The batch in groups of `size` episodes. The last may be short."""
@@ -102,13 +114,6 @@ class Tasks:
         self._checksum = 0
         self._last: Any = {}
 
-    def count(self) -> int | None:
-        """How many tasks there are, if the iterable says."""
-        try:
-            return len(self._tasks) if isinstance(self._tasks, Sized) else None
-        except TypeError:  # a DataLoader has a length only if its data set has
-            return None
-
     def _take(self, count: int) -> Iterator[Any]:
         if self._iterator is None:
             assert self._tasks is not None
@@ -140,7 +145,7 @@ class Tasks:
             f"the first {task_id} tasks are not those that were delivered before the resume, so tasks may be repeated "
             "or skipped: give the same tasks in the same order, and seed any shuffling"
         )
-        if self.count() is not None:
+        if count_tasks(self._tasks) is not None:
             raise ValueError(f"{problem}. If they are meant to differ, pass tasks=iter(tasks)")
         warnings.warn(problem, stacklevel=1)  # a generator may choose its tasks from the results so far
 
@@ -199,6 +204,14 @@ class Tasks:
                         "give it one shape and type in every task, or make it an object with tensordict's NonTensorData"
                     )
         return columns
+
+
+def count_tasks(tasks: Iterable[Any] | None) -> int | None:
+    """How many there are, if the iterable says."""
+    try:
+        return len(tasks) if isinstance(tasks, Sized) else None
+    except TypeError:  # a DataLoader has a length only if its data set has
+        return None
 
 
 def _parse(task: Any, task_id: int) -> tuple[Start, dict[Key, Any]]:

@@ -11,7 +11,10 @@ from distcollect.data.arrays import Shape
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Workers are numbered node by node: with 2 on each, node 1 has workers 2 and 3."""
+    """Workers are numbered node by node: with 2 on each, node 1 has workers 2 and 3.
+
+    The ranks of a joint run take the numbers in turn: those two are then 5 and 7 on the second of two ranks.
+    """
 
     workers_per_node: int
     #: Whether every node is in each batch.
@@ -22,6 +25,9 @@ class Topology:
     leading_shape: Shape
     #: For each entry of `create_env_fn`, a number that it shares with those whose workers may do its work.
     kinds: tuple[int, ...] = (0,)
+    #: This learner's place among those of the run.
+    rank: int = 0
+    world_size: int = 1
 
     @property
     def slots(self) -> int:
@@ -29,10 +35,11 @@ class Topology:
         return math.prod(self.leading_shape)
 
     def node_of(self, worker: int) -> int:
-        return worker // self.workers_per_node
+        return worker // self.world_size // self.workers_per_node
 
     def workers_of(self, node: int) -> range:
-        return range(node * self.workers_per_node, (node + 1) * self.workers_per_node)
+        span = self.workers_per_node * self.world_size
+        return range(node * span + self.rank, (node + 1) * span, self.world_size)
 
     def kind_of(self, worker: int) -> int:
         return self.kind_in_turn(self.node_of(worker))

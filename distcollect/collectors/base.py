@@ -13,14 +13,13 @@ from typing import Any, TypeVar
 from tensordict import TensorDictBase
 from torch import nn
 
+from distcollect.collectors.joint import start_jointly
 from distcollect.collectors.plan import Plan
 from distcollect.collectors.requeue import RequeueOnSignal
-from distcollect.learner.run import OutOfTasks, TimedOut, close_when_dropped
+from distcollect.learner.run import OutOfTasks, Signalled, TimedOut, close_when_dropped
 from distcollect.util import checks
 
 Self = TypeVar("Self", bound="BaseCollector")
-#: How soon a wait for a batch notices the signal of `requeue_on_signal`.
-_SIGNAL_CHECK_SECONDS = 0.2
 
 
 class BaseCollector:
@@ -33,9 +32,13 @@ class BaseCollector:
         run_dir: The folder with this run's status, job files and node logs, if it has nodes.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, arguments: Mapping[str, Any], make_plan: Callable[[Mapping[str, Any]], Plan]) -> None:
         self._requeue: RequeueOnSignal | None = None
-        self._run = plan.start()
+        if arguments["process_group"] is None:
+            plan = make_plan(arguments)
+            self._run = plan.start()
+        else:
+            plan, self._run = start_jointly(arguments, make_plan)
         close_when_dropped(self, self._run.close)
         options, self._is_sync = plan.collect, plan.sync
         self.frames_per_batch: int | None = options.frames_per_batch
@@ -73,30 +76,24 @@ class BaseCollector:
             return next(self) if timeout is None else self._next_batch(deadline=time.monotonic() + seconds)
         except StopIteration:
             return None
-        except TimedOut:
-            awaited = self._run.describe_wait()
+        except TimedOut as awaited:
             raise TimeoutError(f"no batch came within timeout={seconds:g} s: {awaited}") from None
 
     def _next_batch(self, *, deadline: float) -> TensorDictBase:
         if self._run.is_finished():
             self.shutdown()
             raise StopIteration
-        while True:
-            pause_at = deadline
-            if self._requeue is not None:
-                if self._requeue.is_due:
-                    self._requeue.carry_out(shutdown=self.shutdown)
-                pause_at = min(deadline, time.monotonic() + _SIGNAL_CHECK_SECONDS)
-            try:
-                batch = self._run.collect(deadline=pause_at)
-            except TimedOut:
-                if pause_at == deadline:
-                    raise
-            except OutOfTasks:
-                self.shutdown()
-                raise StopIteration from None
-            else:
-                return self._run.deliver(batch)
+        try:
+            batch = self._run.collect(deadline=deadline, is_signalled=self._requeue.is_due if self._requeue else None)
+        except OutOfTasks:
+            self.shutdown()
+            raise StopIteration from None
+        except Signalled:
+            pass
+        else:
+            return self._run.deliver(batch)
+        assert self._requeue is not None
+        self._requeue.carry_out(self._run)
 
     def __len__(self) -> int:
         """The number of batches in the whole run, those before a resume included."""

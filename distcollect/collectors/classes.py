@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
+from torch.distributed import ProcessGroup
 
 from distcollect.arguments.options import (
     ClusterOptions,
@@ -59,6 +61,7 @@ class SyncDataCollector(BaseCollector):
         max_inference_rows: int | None = CollectOptions.max_inference_rows,
         action_chunk: int | None = CollectOptions.action_chunk,
         device: Device = "cpu",
+        process_group: ProcessGroup | None = CollectOptions.process_group,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
@@ -73,7 +76,7 @@ class SyncDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        super().__init__(InProcessPlan.of(locals()))
+        super().__init__(locals(), InProcessPlan.of)
 
 
 class _MultiCollector(BaseCollector):
@@ -97,6 +100,7 @@ class _MultiCollector(BaseCollector):
         device: Device | Sequence[Device] = None,
         devices: Device | Sequence[Device] = None,
         storing_devices: Device | Sequence[Device] = None,
+        process_group: ProcessGroup | None = CollectOptions.process_group,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
@@ -121,7 +125,7 @@ class _MultiCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        super().__init__(LocalPlan.of(locals(), sync=self._sync))
+        super().__init__(locals(), functools.partial(LocalPlan.of, sync=self._sync))
 
 
 @public_collector
@@ -197,6 +201,7 @@ class DistributedDataCollector(BaseCollector):
         action_chunk: int | None = CollectOptions.action_chunk,
         sync: bool = ClusterOptions.sync,
         backend: str = ClusterOptions.backend,
+        process_group: ProcessGroup | None = CollectOptions.process_group,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
@@ -234,7 +239,7 @@ class DistributedDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        super().__init__(ClusterPlan.of(locals()))
+        super().__init__(locals(), ClusterPlan.of)
 
 
 @public_collector
@@ -272,6 +277,7 @@ class DistributedSyncDataCollector(BaseCollector):
         action_chunk: int | None = CollectOptions.action_chunk,
         backend: str = ClusterOptions.backend,
         update_interval: int = 1,
+        process_group: ProcessGroup | None = CollectOptions.process_group,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
@@ -307,8 +313,12 @@ class DistributedSyncDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        push_rule = PushRule(every=checks.integer("update_interval", update_interval, 1))
-        super().__init__(replace(ClusterPlan.of(locals()), sync=True, push_rule=push_rule))
+        super().__init__(locals(), _plan_with_automatic_pushes)
+
+
+def _plan_with_automatic_pushes(arguments: Keywords) -> ClusterPlan:
+    push_rule = PushRule(every=checks.integer("update_interval", arguments["update_interval"], 1))
+    return replace(ClusterPlan.of(arguments), sync=True, push_rule=push_rule)
 
 
 @public_collector
@@ -346,6 +356,7 @@ class RPCDataCollector(BaseCollector):
         sync: bool = ClusterOptions.sync,
         visible_devices: Device | Sequence[Device] = None,
         tensorpipe_options: Keywords | None = None,
+        process_group: ProcessGroup | None = CollectOptions.process_group,
         total_frames: int | float | None = CollectOptions.total_frames,
         seed: int | None = CollectOptions.seed,
         max_frames_per_traj: int | None = CollectOptions.max_frames_per_traj,
@@ -383,5 +394,9 @@ class RPCDataCollector(BaseCollector):
         exploration_mode: InteractionType | str | None = CollectOptions.exploration_mode,
         reset_when_done: bool = CollectOptions.reset_when_done,
     ) -> None:
-        link = LinkSpec("rpc", dict(checks.optional_mapping("tensorpipe_options", tensorpipe_options) or {}))
-        super().__init__(replace(ClusterPlan.of(locals()), link=link))
+        super().__init__(locals(), _plan_over_rpc)
+
+
+def _plan_over_rpc(arguments: Keywords) -> ClusterPlan:
+    options = checks.optional_mapping("tensorpipe_options", arguments["tensorpipe_options"])
+    return replace(ClusterPlan.of(arguments), link=LinkSpec("rpc", dict(options or {})))

@@ -76,6 +76,7 @@ class ClusterPlan(Plan):
             nonlocal fleet, run_dir
             run_dir = make_run_dir(cluster.log_dir, name=cluster.run_name)
             launcher = LAUNCHERS[cluster.launcher](run_dir, job_parameters)
+            launcher.share_hosts(rank=self.rank, learner_hosts=self.learner_hosts)
             on_failure.callback(launcher.close)
             for device in {device for some in self.devices for device in some} if launcher.is_local else ():
                 require_device("device", device)

@@ -54,7 +54,7 @@ class DataSetPlan(ClusterPlan):
         to_run = sum(map(len, self.stages))
         return DataSetRun(publisher=self.publisher, tasks=len(self.tasks), to_run=to_run, **arguments)
 
-    def _rank(self) -> int:
+    def _seeds_rank(self) -> int:
         return 0
 
     def _is_interchangeable(self) -> bool:

@@ -7,10 +7,11 @@ import functools
 import itertools
 import logging
 import math
+import os
 import pickle
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -64,6 +65,12 @@ class Plan:
     starts: Starts | None = None
     #: As in a `NodeSpec`, if the tasks have been looked through already.
     has_env_kwargs: bool | None = None
+    #: Stands in for a `seed` of None.
+    fresh_seed: int = field(default_factory=lambda: secrets.randbits(128))
+    #: This learner's place among those of the run, and SLURM's name for each one's host.
+    rank: int = 0
+    learner_hosts: Sequence[str | None] = field(default_factory=lambda: [os.environ.get("SLURMD_NODENAME")])
+    make_run: Callable[..., Run] = Run
 
     @property
     def first_nodes(self) -> int:
@@ -80,6 +87,8 @@ class Plan:
             nodes_share_batches=self.sync,
             workers_share_batches=sharing != "async",
             leading_shape=nodes + ((per_node,) if sharing == "sync" else ()),
+            rank=self.rank,
+            world_size=len(self.learner_hosts),
         )
 
     def make_pool(self, emit: Callable[[Event], None], *, defers_blame: bool) -> WorkerPool:
@@ -103,7 +112,7 @@ class Plan:
         policy = self._workers_policy(source)
         factories, kinds = self._factories()
         batches = self._batches(replace(self.topology, kinds=kinds))
-        seed = secrets.randbits(128) if options.seed is None else options.seed
+        seed = self.fresh_seed if options.seed is None else options.seed
         serving = ServingSpec(
             max_inference_rows=options.max_inference_rows,
             max_restarts=self.workers.max_restarts,
@@ -128,7 +137,7 @@ class Plan:
             compression=self.cluster.compression,
             limits=self.workers.as_fields_of(Limits),
             link=self.link or LinkSpec("none"),
-            build_seed=(seed_of_rank(seed, self._rank()),),
+            build_seed=(seed_of_rank(seed, self._seeds_rank()),),
             isolate_workers=restarts_envs or (has_nodes and options.is_served),
             has_log=has_nodes,
             serving=serving if options.is_served and self.link is not None else None,
@@ -144,7 +153,13 @@ class Plan:
             first_env, envs = per_node * (turn * before[-1] + before[entry]), sizes[entry]
             specs = [
                 WorkerSpec(
-                    id=id, factory=factories[entry], device=device, node=node, first_env=first_env + i * envs, envs=envs
+                    id=id,
+                    factory=factories[entry],
+                    device=device,
+                    node=node,
+                    first_env=first_env + i * envs,
+                    envs=envs,
+                    world_size=self.topology.world_size,
                 )
                 for i, (id, device) in enumerate(zip(self.topology.workers_of(node), self.devices[entry], strict=True))
             ]
@@ -159,23 +174,26 @@ class Plan:
             storing_device=storing_device,
             min_nodes=min(self.cluster.min_nodes or len(self.entries), self.first_nodes),
             seed=seed,
-            rank=self._rank,
+            seeds_rank=self._seeds_rank,
         )
 
     def _adapt(self, spec: NodeSpec) -> NodeSpec:
         return spec
 
     def _make_run(self, **arguments: Any) -> Run:
-        return Run(**arguments)
+        return self.make_run(**arguments)
 
     def _has_env_kwargs(self) -> bool | None:
         if any(isinstance(entry, EnvBatch) for entry in self.entries):  # it is built at once, and then refuses them
             return False
         return have_env_kwargs(self.collect.tasks) if self.has_env_kwargs is None else self.has_env_kwargs
 
-    def _rank(self) -> int:
-        """What is mixed into the seeds of the envs and of the policy's sampling. Rounds are alike on all ranks."""
-        return default_rank() if self.starts is None else 0
+    def _seeds_rank(self) -> int:
+        """What keeps apart the seeds of separate runs on the ranks of one job. Rounds are alike on all ranks.
+
+        The ranks of a joint run need none, since their workers and tasks have different numbers.
+        """
+        return default_rank() if self.starts is None and self.collect.process_group is None else 0
 
     def _weights_source(self) -> Holdings | Mapping[str, Any]:
         """Where the learner's own weights are."""

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from distcollect.launch import slurm
+from distcollect.learner.ranks import RankLost
+from distcollect.learner.run import Run
 from distcollect.util.errors import LaunchError
 
 log = logging.getLogger("distcollect")
+_CALL = "requeue_on_signal's save"
 
 
 class RequeueOnSignal:
@@ -22,28 +25,41 @@ class RequeueOnSignal:
         if not callable(save):
             raise TypeError(f"save must be a function of no arguments that writes a checkpoint, not {save!r}")
         self._save, self._signal = save, _catchable_signal(number)
-        self.is_due = False
+        self._has_come = False
         # It stays after the run, so that a late signal does not kill a script that is writing its results.
         signal.signal(self._signal, self._take_note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [self._signal])
 
     def _take_note(self, *_: object) -> None:
-        self.is_due = True
+        self._has_come = True
 
-    def carry_out(self, *, shutdown: Callable[[], None]) -> NoReturn:
-        self.is_due = False
+    def is_due(self) -> bool:
+        return self._has_come
+
+    def carry_out(self, run: Run) -> NoReturn:
+        """The first rank in each job requeues it, once all ranks have saved and ended their nodes."""
+        self._has_come = False
         try:
-            self._save()
+            run.share(_CALL, self._save_and_flush)
         finally:
-            shutdown()
-        log.warning("saved the run after %s; it ends here, to be requeued if it is a SLURM job", self._signal.name)
+            run.close()
+        jobs = run.share(_CALL, slurm.own_job_id)
+        # A rank that exits early could make its launcher kill the one that requeues. After that, SLURM ends them all.
+        with contextlib.suppress(RankLost):
+            run.share(_CALL, self._requeue if jobs.index(jobs[run.rank]) == run.rank else lambda: None)
+        sys.exit(0)
+
+    def _save_and_flush(self) -> None:
+        self._save()
         with contextlib.suppress(OSError):  # a full log must not keep the job from being requeued
             sys.stdout.flush()  # SLURM ends a job as soon as it is requeued
+
+    def _requeue(self) -> None:
+        log.warning("saved the run after %s; it ends here, to be requeued if it is a SLURM job", self._signal.name)
         try:
             slurm.requeue_own_job()
         except LaunchError as error:  # as for an interactive job
             raise LaunchError(f"the run is saved, but its job must be submitted again: {error}", stage="job") from None
-        sys.exit(0)
 
 
 def _catchable_signal(value: Any) -> signal.Signals:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from distcollect.compat import private_api
+from distcollect.compat.parallel import is_replicated, unsharded_class, without_fsdp
 
 
 def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -49,7 +50,7 @@ _TORCHS_ATTRIBUTES = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"}
 
 def module_entries(module: torch.nn.Module) -> dict[str, Any]:
     """A module's attributes, submodules, buffers and forward hooks, less its parameters and torch's bookkeeping."""
-    own = vars(module)
+    own = without_fsdp(vars(module))
     if isinstance(module, torch.jit.ScriptModule):
         with private_api("torch", "a scripted policy"):
             listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
@@ -107,7 +108,8 @@ def registers(module: torch.nn.Module, name: str) -> bool:
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     """Those that run in workers."""
-    return [hook for name in FORWARD_HOOKS for hook in vars(module).get(name, {}).values() if not only_logs(hook)]
+    own = without_fsdp(vars(module))
+    return [hook for name in FORWARD_HOOKS for hook in own.get(name, {}).values() if not only_logs(hook)]
 
 
 def only_logs(hook: Any) -> bool:
@@ -136,6 +138,17 @@ def uncompiled(thing: Any) -> Any:
         return thing
     with private_api("torch", "a compiled policy"):
         return thing._orig_mod if isinstance(thing, torch.nn.Module) else thing._torchdynamo_orig_callable
+
+
+def unwrapped(thing: Any) -> Any:
+    """`thing` without `torch.compile` and `DistributedDataParallel` around it, which change no result."""
+    thing = uncompiled(thing)
+    return unwrapped(thing.module) if is_replicated(thing) else thing
+
+
+def class_of(thing: Any) -> type:
+    """The class whose code `thing` runs, however it is wrapped or sharded."""
+    return unsharded_class(type(unwrapped(thing)))
 
 
 def compile_options(thing: Any) -> dict[str, Any] | None:

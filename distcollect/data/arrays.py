@@ -87,6 +87,8 @@ def _stack_objects(array: np.ndarray) -> Any:
     # Each object is wrapped by itself: tensordict would reinterpret a bare dict or list.
     if array.ndim == 0:
         return NonTensorData(array[()])
+    if not array.size:
+        return NonTensorData(None, batch_size=array.shape)
     return NonTensorStack(*(_stack_objects(array[i, ...]) for i in range(len(array))))
 
 

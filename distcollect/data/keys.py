@@ -12,6 +12,8 @@ REWARD: Key = ("reward",)
 RESET: Key = ("_reset",)
 IS_INIT: Key = ("is_init",)
 STEP_COUNT: Key = ("step_count",)
+#: The reward of the step before, at the root or in a group.
+PREV_REWARD: Key = ("prev_reward",)
 #: Which actions are legal.
 ACTION_MASK: Key = ("action_mask",)
 #: In a group: which of its agents act on this step.

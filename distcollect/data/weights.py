@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from distcollect.compat.parallel import whole
 from distcollect.util.memory import Recycler
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -77,12 +78,15 @@ class TensorStore:
         return self._memory[name].take(size)
 
     def store(self, supplied: Supplied, *, earlier: Sequence[Snapshot] = ()) -> dict[str, StoredTensor]:
-        """A copy of each tensor, unless one of the `earlier` snapshots has its very bytes under its name."""
+        """A copy of each tensor, unless one of the `earlier` snapshots has its very bytes under its name.
+
+        Sharded tensors are gathered one at a time, so all their ranks must call this.
+        """
         snapshot, copies = {}, []
         for name, (tensor, form) in supplied.items():
             candidates = dict.fromkeys(each[name] for each in earlier if name in each)
             if not _lies_as_stored(tensor, form):
-                data = self._converted(name, tensor.detach(), form)
+                data = self._converted(name, whole(tensor.detach()), form)
                 equal = _find_equal(candidates, form, address=data.ctypes.data, size=len(data))
                 snapshot[name] = equal or StoredTensor(form=form, data=data)
             elif equal := _find_equal(candidates, form, address=tensor.data_ptr(), size=tensor.nbytes):

@@ -82,6 +82,9 @@ class Launcher:
     #: Seconds between looks at jobs that have not connected.
     poll_interval = 1.0
 
+    def share_hosts(self, *, rank: int, learner_hosts: Sequence[str | None]) -> None:
+        """Note that each of these learners starts nodes, and that this is the one of that `rank`."""
+
     def addresses(self) -> list[str]:
         """Where nodes may find the supervisor, best first."""
         raise NotImplementedError

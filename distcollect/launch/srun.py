@@ -29,7 +29,7 @@ _STEP_OPTIONS = (
 
 
 class SrunLauncher(Launcher):
-    """Spreads the nodes over the allocation's hosts, the learner's last."""
+    """Spreads the nodes over the allocation's hosts, the learners' last."""
 
     poll_interval = 0.2
 
@@ -48,11 +48,15 @@ class SrunLauncher(Launcher):
             )
         self._run_dir, self._settings, self._allocation = run_dir, settings, os.environ["SLURM_JOB_ID"]
         self._components = _allocated_hosts()
-        self._hosts = sorted(self._components, key=lambda host: host == os.environ.get("SLURMD_NODENAME"))
+        self.share_hosts(rank=0, learner_hosts=[os.environ.get("SLURMD_NODENAME")])
         self._surroundings = Surroundings.capture()
         self._steps: dict[str, subprocess.Popen[bytes]] = {}
         self._step_hosts: dict[str, str] = {}
         self._stopped: list[subprocess.Popen[bytes]] = []
+
+    def share_hosts(self, *, rank: int, learner_hosts: Sequence[str | None]) -> None:
+        self._hosts = sorted(self._components, key=learner_hosts.count)
+        self._rank, self._ranks = rank, len(learner_hosts)
 
     def addresses(self) -> list[str]:
         return slurm.own_addresses()
@@ -65,7 +69,8 @@ class SrunLauncher(Launcher):
             del avoided[0]
         hosts = [host for host in self._hosts if host not in avoided]
         # A replacement moves on to the next host, as its last one may have been the fault.
-        return [self._start(node, incarnation, hosts[(node + incarnation) % len(hosts)]) for node in nodes]
+        turns = {node: node * self._ranks + self._rank + incarnation for node in nodes}
+        return [self._start(node, incarnation, hosts[turn % len(hosts)]) for node, turn in turns.items()]
 
     def _start(self, node: int, incarnation: int, host: str) -> Job:
         log_path = self._run_dir / f"node-{node}.log"
@@ -113,7 +118,7 @@ class SrunLauncher(Launcher):
         _wait_for(steps)
 
     def neighbours(self, nodes: int) -> int:
-        return math.ceil(nodes / len(self._hosts))
+        return math.ceil(nodes * self._ranks / len(self._hosts))
 
 
 def _allocated_hosts() -> dict[str, list[str]]:

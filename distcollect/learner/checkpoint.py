@@ -29,7 +29,7 @@ _FIELDS: dict[str, type] = {
     # By name, each `configure_env` call as a plain value. One with other objects, or from format 2, is a pickle in a
     # tensor of bytes. It may name our own functions and classes: those may move, but must keep their names.
     "env_configuration": Mapping,
-    "env_statistics": Mapping,  # by node and worker there: what the env's normalising wrappers have learnt
+    "env_statistics": Mapping,  # by node, worker there, and rank unless 0: what normalising wrappers have learnt
 }
 
 

@@ -83,6 +83,8 @@ class Engine:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._buffers: dict[int, Buffer] = {}  # by pending batch
+        #: The batch that is to be delivered next, once it is complete.
+        self._full: int | None = None
         self._version_sent: int | None = None
         #: By lost worker: the serial of the first credit that was given after its loss.
         self._lost_at: dict[int, int] = {}
@@ -161,9 +163,7 @@ class Engine:
             for fragment in () if self.is_closed else fragments:
                 if (credit := self._scheduler.credit(fragment.serial)) is None:
                     continue
-                if (buffer := self._buffers.get(credit.batch.number)) is None:
-                    buffer = self._buffers[credit.batch.number] = self._batches.new_buffer(self._memory)
-                by_buffer.setdefault(buffer, {})[credit.slot] = fragment
+                by_buffer.setdefault(self._buffer_of(credit.batch.number), {})[credit.slot] = fragment
                 credits.append(credit)
         # Outside the lock. The credits stay valid: a worker's loss is reported by this same thread, or after it.
         for buffer, by_slot in by_buffer.items():
@@ -238,21 +238,37 @@ class Engine:
             try:
                 self._batches.request(weights.version)
             except WorkerError as error:  # from the worker in this process
-                if tasks := self._batches.describe_work([0]):
+                if tasks := self._batches.describe_work(self._topology.workers_of(0)):
                     error.message += f"\nIt was running {tasks}"
                 raise
             return self._wait_for(what, ready, deadline)
 
-    def collect(self, weights: Weights, *, deadline: float) -> Buffer | None:
-        """The next batch, as for `request`."""
+    def wait_for_batch(self, weights: Weights, *, deadline: float) -> Buffer | None:
+        """The next batch, as for `request`. It stays the next one until `take_batch`."""
         self._memory.pin_what_was_missing()
         with self._lock:
-            if (batch := self.request(weights, self._scheduler.deliver, what="a batch", deadline=deadline)) is None:
-                return None
-            buffer = self._buffers.pop(batch.number, None)
+            if self._full is None:
+                batch = self.request(weights, self._scheduler.deliver, what="a batch", deadline=deadline)
+                if batch is None:
+                    return None
+                self._full = batch.number
+            buffer = self._buffer_of(self._full)
             self.raise_if_ended()  # a signal handler may have closed the engine since the wait
+            return buffer
+
+    def take_batch(self) -> Buffer:
+        with self._lock:
+            assert self._full is not None
+            buffer, self._full = self._buffers.pop(self._full, None), None
+            if buffer is None:  # a signal handler has closed the engine
+                self.raise_if_ended()
             assert buffer is not None
             return buffer
+
+    def _buffer_of(self, batch: int) -> Buffer:
+        if (buffer := self._buffers.get(batch)) is None:
+            buffer = self._buffers[batch] = self._batches.new_buffer(self._memory)
+        return buffer
 
     def take_lost_workers(self) -> dict[int, int]:
         """The lost workers of which no fragment awaits delivery, each with the first serial after its loss."""

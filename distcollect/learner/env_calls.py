@@ -19,7 +19,8 @@ from distcollect.transport.messages import Call, NodeSpec, Reply
 from distcollect.util.errors import WorkerError
 
 #: A worker's node and its number there, which keep their factory when a resume has more or fewer workers on each node.
-_Place = tuple[int, int]
+#: Its rank follows, unless that is 0.
+_Place = tuple[int, ...]
 
 
 def setting_name(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -149,13 +150,16 @@ class EnvStatistics:
         self._factories: dict[_Place, Any] = {}
         #: The serial of the fragment, and its pickled statistics. It is replaced, never edited: other threads read it.
         self._latest: Mapping[_Place, tuple[int, bytes]] = {}
+        #: Those that the other ranks have, for a checkpoint.
+        self._of_others: Mapping[_Place, tuple[int, bytes]] = {}
 
     def _place(self, worker: int) -> _Place:
-        return divmod(worker, self._topology.workers_per_node)
+        number, rank = divmod(worker, self._topology.world_size)
+        return (*divmod(number, self._topology.workers_per_node), *([rank] if rank else []))
 
     def add_nodes(self, specs: Iterable[NodeSpec]) -> None:
         """Call this before their workers can join."""
-        self._factories |= {self._place(worker.id): worker.factory for spec in specs for worker in spec.workers}
+        self._factories |= {self._place(each.id)[:2]: each.factory for spec in specs for each in spec.workers}
 
     def deliver(self, fragments: Iterable[Fragment]) -> None:
         if not (carriers := [fragment for fragment in fragments if fragment.env_statistics]):
@@ -166,20 +170,28 @@ class EnvStatistics:
             latest[place] = max(latest.get(place, new), new)  # one that stands in may overtake its worker's others
         self._latest = latest
 
+    def own(self) -> Mapping[_Place, tuple[int, bytes]]:
+        """Those that this rank's workers have delivered, rather than a checkpoint."""
+        return {place: each for place, each in self._latest.items() if each[0] >= 0}
+
+    def note_others(self, of_ranks: Iterable[Mapping[_Place, tuple[int, bytes]]]) -> None:
+        self._of_others = {place: each for own in of_ranks for place, each in own.items()}
+
     def calls_for(self, worker: int) -> dict[str, bytes]:
         """By name, the call that a new worker needs before its first step, if it needs one.
 
         One without statistics of its own takes those of another with an equal factory.
         """
         place, latest = self._place(worker), self._latest
-        alike = (other for other in sorted(latest) if self._factories.get(other) == self._factories[place])
+        alike = (other for other in sorted(latest) if self._factories.get(other[:2]) == self._factories[place[:2]])
         if (source := place if place in latest else next(alike, None)) is None:
             return {}
         return {LOAD_STATISTICS: pickle.dumps((LOAD_STATISTICS, (latest[source][1],), {}))}
 
     def state(self) -> dict[_Place, Any]:
         """As tensors, which `torch.load` accepts by default."""
-        return {place: _converted(pickle.loads(each), torch.from_numpy) for place, (_, each) in self._latest.items()}
+        latest = {**self._latest, **self._of_others}
+        return {place: _converted(pickle.loads(each), torch.from_numpy) for place, (_, each) in latest.items()}
 
     def load(self, state: Mapping[_Place, Any]) -> None:
         try:

@@ -5,20 +5,34 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
+from torch.distributed import ProcessGroup
 
 from distcollect.compat.modules import ModuleWithFixedDtypes
 from distcollect.data.arrays import Key, format_key
 from distcollect.data.keys import MASK, NEXT_DONE, NEXT_REWARD, TRAJ_IDS
+from distcollect.learner.ranks import Ranks
 from distcollect.util import checks
 
 #: A lost trajectory never ends, and nothing in a batch tells it from one whose worker is slow. So a `RewardScaler`
 #: remembers as many unfinished ones as this many batches hold, which is one batch for each worker of a large async run.
 _BATCHES_REMEMBERED = 1_000
 _FEWEST_TRAJECTORIES_REMEMBERED = 10_000
+_TOO_LARGE = "numbers too large to square in float64"
+
+
+class _Moments(NamedTuple):
+    """Those of `size` inputs."""
+
+    size: int
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+    def cpu(self) -> _Moments:
+        return _Moments(self.size, self.mean.cpu(), self.variance.cpu())
 
 
 class RunningNorm(ModuleWithFixedDtypes):
@@ -64,15 +78,24 @@ class RunningNorm(ModuleWithFixedDtypes):
         scaled = (values / (self.variance + self.epsilon).sqrt()).clamp(-self.clip, self.clip)
         return scaled.to(like.dtype) if like.is_floating_point() else scaled.float()
 
-    @torch.no_grad()
-    def update(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> None:
+    def update(
+        self, x: torch.Tensor, mask: torch.Tensor | None = None, *, process_group: ProcessGroup | None = None
+    ) -> None:
         """Add inputs to the statistics. A NaN or an infinity among them is a `ValueError`, and changes nothing.
 
         Args:
             x: The inputs, with any batch dimensions in front.
             mask: Booleans over the first batch dimensions, such as `batch["collector", "mask"]`. Inputs where it is
                 false are left out.
+            process_group: Makes the call collective: each of this group's ranks adds the inputs of all of them.
         """
+        if process_group is None:
+            self._add([self._moments(x, mask)])
+        else:
+            self._add(Ranks(process_group).share("RunningNorm.update()", lambda: self._moments(x, mask).cpu()))
+
+    @torch.no_grad()
+    def _moments(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> _Moments:
         if isinstance(x, TensorDictBase):
             raise TypeError("RunningNorm.update takes a tensor, such as batch['observation'], not a TensorDict")
         x = torch.as_tensor(x)
@@ -80,22 +103,44 @@ class RunningNorm(ModuleWithFixedDtypes):
         if mask is not None:
             x = x[_checked_mask(mask, x.shape[: x.dim() - self.mean.dim()]).to(x.device)]
         x = x.reshape(-1, *self.mean.shape).to(self.mean)
-        if len(x) == 0:
-            return
-        # Two sets are merged by their means and variances. Sums of squares would lose a small spread at a large offset.
-        new_variance, new_mean = torch.var_mean(x, dim=0, correction=0)
-        count = int(self.count) + len(x)
-        new_share, old_share = len(x) / count, int(self.count) / count
-        shift = new_mean - self.mean
-        variance = old_share * self.variance + new_share * new_variance + old_share * new_share * shift * shift
-        if not (shift.isfinite().all() and variance.isfinite().all()):
-            raise ValueError(f"RunningNorm.update was given {_unusable(x)}, so the statistics were left as they were")
-        self.mean += new_share * shift
+        variance, mean = torch.var_mean(x, dim=0, correction=0) if len(x) else (self.variance, self.mean)
+        if not (mean.isfinite().all() and variance.isfinite().all()):
+            raise _refusal(_unusable(x))
+        return _Moments(len(x), mean, variance)
+
+    @torch.no_grad()
+    def _add(self, parts: Sequence[_Moments]) -> None:
+        """Sets are merged by their means and variances. Sums of squares would lose a small spread at a large offset."""
+        count, mean, variance = int(self.count), self.mean, self.variance
+        if len(shapes := {tuple(each.mean.shape) for each in parts}) > 1:
+            raise ValueError(f"the ranks of process_group must agree on the shape, but have {sorted(shapes)}")
+        for size, its_mean, its_variance in (each for each in parts if each.size):
+            new_share, old_share, count = size / (count + size), count / (count + size), count + size
+            shift = its_mean.to(mean) - mean
+            variance = old_share * variance + new_share * its_variance.to(mean) + old_share * new_share * shift * shift
+            mean = mean + new_share * shift
+        if not (mean.isfinite().all() and variance.isfinite().all()):
+            raise _refusal(_TOO_LARGE)
+        self.mean.copy_(mean)
         self.variance.copy_(variance)
         self.count.fill_(count)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.mean.shape)}, clip={self.clip}"
+
+
+class _Steps(NamedTuple):
+    """The real steps of a batch."""
+
+    mask: torch.Tensor
+    rewards: torch.Tensor
+    #: Each step's id and discounted return, sorted by id.
+    ids: torch.Tensor
+    returns: torch.Tensor
+    #: The places there of the last steps of unfinished trajectories.
+    open_steps: torch.Tensor
+    #: For each trajectory that was unfinished before, whether the batch has more of it.
+    goes_on: torch.Tensor
 
 
 class RewardScaler:
@@ -110,6 +155,7 @@ class RewardScaler:
     Args:
         gamma: The discount, from 0 to 1. Use your algorithm's.
         clip: The scaled rewards are kept between `-clip` and `clip`. None turns that off.
+        process_group: Makes each call collective: each of this group's ranks adds the batches of all of them.
 
     Example:
         >>> from distcollect import GymEnv, RewardScaler, SyncDataCollector
@@ -121,7 +167,8 @@ class RewardScaler:
         True
     """
 
-    def __init__(self, gamma: float, clip: float | None = 10) -> None:
+    def __init__(self, gamma: float, clip: float | None = 10, *, process_group: ProcessGroup | None = None) -> None:
+        self._ranks = None if process_group is None else Ranks(process_group)
         self.gamma, self.clip = _checked_gamma(gamma), _checked_clip(clip)
         #: The statistics of the discounted returns. The first batch gives them their shape.
         self._statistics = RunningNorm((), self.clip)
@@ -131,15 +178,23 @@ class RewardScaler:
         self._most_open = _FEWEST_TRAJECTORIES_REMEMBERED
 
     def __call__(self, batch: TensorDictBase) -> torch.Tensor:
-        given, ids, done = (_entry(batch, key) for key in (NEXT_REWARD, TRAJ_IDS, NEXT_DONE))
-        mask = batch.get(MASK, None)
-        mask = torch.ones(ids.shape, dtype=torch.bool) if mask is None else mask.cpu()
-        rewards = given.detach().cpu()[mask].double()
-        self._match_shape(rewards.shape[1:])
+        steps: _Steps
+
+        def follow() -> _Moments:
+            nonlocal steps
+            steps = self._follow(batch)
+            try:
+                return self._statistics._moments(steps.returns)
+            except ValueError:
+                problem = f"the batch's rewards hold {_unusable(steps.rewards)}"
+                raise ValueError(f"{problem}, so the RewardScaler was left as it was") from None
+
+        moments = [follow()] if self._ranks is None else self._ranks.share("a RewardScaler's call", follow)
+        self._statistics._add(moments)
+        self._remember_unfinished(steps)
+        given = batch[NEXT_REWARD]
         scaled = torch.zeros(given.shape, dtype=given.dtype if given.is_floating_point() else torch.float32)
-        if len(rewards):
-            self._add_steps(rewards, ids=ids.cpu()[mask], done=done.cpu()[mask].reshape(len(rewards), -1).all(1))
-            scaled[mask] = self._statistics._scaled(rewards, like=scaled)
+        scaled[steps.mask] = self._statistics._scaled(steps.rewards, like=scaled)
         return scaled.to(given.device)
 
     def _match_shape(self, shape: torch.Size) -> None:
@@ -150,26 +205,27 @@ class RewardScaler:
             self._statistics = RunningNorm(shape, self.clip)
             self._open_returns = torch.zeros((0, *shape), dtype=torch.float64)
 
-    def _add_steps(self, rewards: torch.Tensor, *, ids: torch.Tensor, done: torch.Tensor) -> None:
-        """Add the discounted return at each step to the statistics, and remember those of unfinished trajectories."""
-        ids, order = ids.sort(stable=True)  # each trajectory's steps are now together, and still in order
+    def _follow(self, batch: TensorDictBase) -> _Steps:
+        given, ids, done = (_entry(batch, key).detach().cpu() for key in (NEXT_REWARD, TRAJ_IDS, NEXT_DONE))
+        mask = batch.get(MASK, None)
+        mask = torch.ones(ids.shape, dtype=torch.bool) if mask is None else mask.cpu()
+        rewards, done = given[mask].double(), done[mask].unsqueeze(-1).flatten(1).all(1)
+        self._match_shape(rewards.shape[1:])
+        ids, order = ids[mask].sort(stable=True)  # each trajectory's steps are now together, and still in order
         trajectories, lengths = ids.unique_consecutive(return_counts=True)
         last_steps = lengths.cumsum(0) - 1
         goes_on = torch.isin(self._open_ids, trajectories)
         returns = rewards[order]
         returns[torch.searchsorted(ids, self._open_ids[goes_on])] += self.gamma * self._open_returns[goes_on]
-        _accumulate(returns, ids=ids, gamma=self.gamma, longest=int(lengths.max()))
-        try:
-            self._statistics.update(returns)
-        except ValueError:
-            raise ValueError(
-                f"the batch's rewards hold {_unusable(rewards)}, so the RewardScaler was left as it was"
-            ) from None
-
+        _accumulate(returns, ids=ids, gamma=self.gamma, longest=max(lengths.tolist(), default=0))
         open_steps = last_steps[~done[order[last_steps]]]
+        return _Steps(mask=mask, rewards=rewards, ids=ids, returns=returns, open_steps=open_steps, goes_on=goes_on)
+
+    def _remember_unfinished(self, steps: _Steps) -> None:
+        unseen, open_steps = ~steps.goes_on, steps.open_steps
         self._most_open = max(self._most_open, _BATCHES_REMEMBERED * len(open_steps))
-        self._open_ids = torch.cat([self._open_ids[~goes_on], ids[open_steps]])[-self._most_open :]
-        self._open_returns = torch.cat([self._open_returns[~goes_on], returns[open_steps]])[-self._most_open :]
+        self._open_ids = torch.cat([self._open_ids[unseen], steps.ids[open_steps]])[-self._most_open :]
+        self._open_returns = torch.cat([self._open_returns[unseen], steps.returns[open_steps]])[-self._most_open :]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the statistics and of the unfinished returns, which `torch.load` accepts with its defaults."""
@@ -242,8 +298,12 @@ def _checked_mask(mask: Any, batch_shape: torch.Size) -> torch.Tensor:
     return mask
 
 
+def _refusal(given: str) -> ValueError:
+    return ValueError(f"RunningNorm.update was given {given}, so the statistics were left as they were")
+
+
 def _unusable(values: torch.Tensor) -> str:
     """Why the variance of `values` is not finite."""
     if values.isnan().any():
         return "a NaN"
-    return "an infinity" if values.isinf().any() else "numbers too large to square in float64"
+    return "an infinity" if values.isinf().any() else _TOO_LARGE

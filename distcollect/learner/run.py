@@ -6,16 +6,17 @@ import contextlib
 import os
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
 
-from distcollect.batches.assembly import to_batch
+from distcollect.batches.assembly import LaidOut
 from distcollect.batches.base import Batches, Buffer, Progress
 from distcollect.data.exclusion import is_excluded
 from distcollect.data.keys import NEXT_DONE
@@ -31,9 +32,17 @@ from distcollect.transport.messages import NodeSpec
 from distcollect.util.errors import describe_failure
 from distcollect.util.seeding import seed_of_rank
 
+T = TypeVar("T")
+#: How soon a wait for a batch notices a signal.
+PAUSE_SECONDS = 0.2
+
 
 class TimedOut(Exception):
-    """No batch came by the deadline. The request stays open."""
+    """No batch came by the deadline. The request stays open, and the text says what it is waiting for."""
+
+
+class Signalled(Exception):
+    """The signal of `requeue_on_signal` came before the batch did."""
 
 
 class OutOfTasks(Exception):
@@ -43,7 +52,7 @@ class OutOfTasks(Exception):
 class Run:
     """Asks the engine for batches, finishes them for the user, and keeps the count. An error in a wait closes it.
 
-    `spec_of` gives a node's spec by its number, and `rank` the number that is mixed into `seed`.
+    `spec_of` gives a node's spec by its number, and `seeds_rank` the number that is mixed into `seed`.
     """
 
     def __init__(
@@ -57,13 +66,13 @@ class Run:
         storing_device: torch.device,
         min_nodes: int,
         seed: int,
-        rank: Callable[[], int],
+        seeds_rank: Callable[[], int],
     ) -> None:
         self._batches, self._spec_of, self._options, self._min_nodes = batches, spec_of, batches.options, min_nodes
         self._storing_device, self.policies = storing_device, policies
         self.versions, self.total_frames = versions, batches.total_frames
         #: It is alike on all ranks, so that any of them can resume from any checkpoint.
-        self.seed, self._rank = seed, rank
+        self.seed, self._seeds_rank = seed, seeds_rank
         #: How often the run has been resumed.
         self._generation = 0
         self._log, self._journal = EpisodeLog(counts_cuts=self._options.reset_at_each_iter), Journal()
@@ -83,6 +92,8 @@ class Run:
         self._has_run_out_of_tasks = False
         #: The folder with the status, job files and logs of a run that has nodes.
         self.folder: Path | None = None
+        #: That of each rank, if several are one run.
+        self.folders_of_ranks: list[Path | None] = []
         self._engine = Engine(
             make_pool=make_pool,
             batches=batches,
@@ -95,6 +106,15 @@ class Run:
     @property
     def nodes(self) -> int:
         return self._batches.nodes
+
+    @property
+    def rank(self) -> int:
+        """Among the learners of this run."""
+        return self._batches.topology.rank
+
+    def share(self, call: str, work: Callable[[], T]) -> list[T]:
+        """What `work` returns on each rank of this run, once all have done it."""
+        return [work()]
 
     def launch(self, count: int) -> None:
         """Start the first nodes."""
@@ -112,7 +132,7 @@ class Run:
     def _or_close(self) -> Iterator[None]:
         try:
             yield
-        except (TimedOut, OutOfTasks):
+        except (TimedOut, Signalled, OutOfTasks):
             raise
         except BaseException as error:
             self.close(error)
@@ -133,47 +153,61 @@ class Run:
         """The number of batches in the whole run. Raises a `TypeError` if that is not known."""
         return self.progress.batches + self._batches.batches_left(self.progress)
 
-    def collect(self, *, deadline: float) -> TensorDictBase:
+    def collect(self, *, deadline: float, is_signalled: Callable[[], bool] | None = None) -> TensorDictBase:
         """The next batch, before `postproc`. It counts as delivered only with `deliver`."""
         with self._or_close():
-            if not self.has_started:
-                self.has_started, entropy = True, seed_of_rank(self.seed, self._rank())
-                self._batches.start(self.progress, entropy=entropy, generation=self._generation)
-            self._engine.raise_if_ended()  # before any task is drawn for nothing
-            if not self._batches.has_another_batch():
-                self._has_run_out_of_tasks = True
-                raise OutOfTasks
-            weights = self.versions.choose(self.progress.batches)
-            if not self._has_enough_nodes and not self._engine.wait_for_nodes(self._min_nodes, deadline=deadline):
-                raise TimedOut
-            self._has_enough_nodes = True
-            self._batches.plan(self.progress)
-            self._statistics.begin_wait()
-            try:
-                buffer = self._engine.collect(weights, deadline=deadline)
-            finally:
-                self._statistics.end_wait()
-            if buffer is None:
-                raise TimedOut
-            return self._finish(buffer, version=weights.version)
+            while is_signalled is None or not is_signalled():
+                self._begin()
+                if self._has_run_out_of_tasks:
+                    raise OutOfTasks
+                pause_at = deadline if is_signalled is None else min(deadline, time.monotonic() + PAUSE_SECONDS)
+                if self._wait(deadline=pause_at) is not None:
+                    laid_out = self._finish()
+                    assert laid_out is not None
+                    return laid_out.to_batch(self._storing_device)
+                if pause_at == deadline:
+                    raise TimedOut(self._engine.describe_wait())
+            raise Signalled
 
-    def describe_wait(self) -> str:
-        return self._engine.describe_wait()
+    def _begin(self) -> None:
+        """Find out whether there is another batch."""
+        if not self.has_started:
+            self.has_started, entropy = True, seed_of_rank(self.seed, self._seeds_rank())
+            self._batches.start(self.progress, entropy=entropy, generation=self._generation)
+        self._engine.raise_if_ended()  # before any task is drawn for nothing
+        self._has_run_out_of_tasks = not self._batches.has_another_batch()
 
-    def _finish(self, buffer: Buffer, *, version: int) -> TensorDictBase:
+    def _wait(self, *, deadline: float) -> Buffer | None:
+        """Ask for that batch, and return its buffer if that is full by the deadline. It stays until `_finish`."""
+        weights = self.versions.choose(self.progress.batches)
+        if not self._has_enough_nodes and not self._engine.wait_for_nodes(self._min_nodes, deadline=deadline):
+            return None
+        self._has_enough_nodes = True
+        self._batches.plan(self.progress)
+        self._statistics.begin_wait()
+        try:
+            return self._engine.wait_for_batch(weights, deadline=deadline)
+        finally:
+            self._statistics.end_wait()
+
+    def _finish(self) -> LaidOut | None:
+        """None if the tasks ran out before this rank's."""
+        buffer = self._engine.take_batch()
         arrays, progress = self._batches.finish(buffer, self.progress, self._log)
-        frames = progress.frames + arrays[NEXT_DONE].size
+        frames = progress.frames + (arrays[NEXT_DONE].size if arrays else 0)
         self._collected = replace(progress, frames=frames, batches=progress.batches + 1, episodes=self._log.episodes)
+        if not arrays:
+            return None
         # The workers have dropped most. What is left was needed here, as the rewards are for the episode log.
         if excluded := self._options.exclude_keys:
             arrays = {key: array for key, array in arrays.items() if not is_excluded(key, excluded)}
         arrays, leading_shape = self._batches.lay_out(arrays, buffer)
         self._log_lost_episodes()
         self._env_statistics.deliver(buffer.sources.values())
-        self._statistics.count_batch(version=version, fragments=buffer.sources.values())
+        self._statistics.count_batch(version=self.versions.number, fragments=buffer.sources.values())
         schema = buffer.sources[0].schema
         assert schema is not None
-        return to_batch(arrays, leading_shape, self._storing_device, schema.groups)
+        return LaidOut(arrays, leading_shape, schema.groups)
 
     def deliver(self, batch: TensorDictBase) -> Any:
         """The batch as the user gets it. It is counted even if `postproc` raises, since it cannot be had again."""

@@ -70,6 +70,8 @@ class Versions:
         self._supply, self._rule = supply, rule
         #: Whether a version has nothing in it.
         self.are_empty = supply.is_empty
+        #: Those of the learner's own tensors.
+        self.forms = supply.forms
         self._store = TensorStore()
         self._choice: _Choice | None = None
         self._push: _Push | None = None

@@ -17,6 +17,7 @@ from distcollect.data.schema import Field, Role, Schema
 from distcollect.loop.actions import Decode, refuse_nan_actions
 from distcollect.loop.env import SteppedEnv
 from distcollect.loop.errors import clear_blame
+from distcollect.loop.previous_rewards import PreviousRewards, reward_keys
 from distcollect.loop.random_actions import LegalActions, RandomActions, RandomPolicy
 from distcollect.loop.tape import Tape, new_column
 from distcollect.policy.actor import Actor, EnvKeys, Policy, Rows, other_form, other_keys
@@ -34,6 +35,7 @@ def keys_of(env: SteppedEnv) -> EnvKeys:
         state=set(env.schema.keys_with(Role.STATE)),
         outcomes={*FLAGS, NEXT_DONE, NEXT_REWARD, *env.schema.per_step},
         groups=env.schema.groups,
+        previous_rewards={key: env.schema.fields[reward].shape for key, reward in reward_keys(env.schema).items()},
         checks_idle_actions=has_masks and env.rows > 1 and not (env.can_step_some or env.dummy_steps),
     )
 
@@ -62,7 +64,9 @@ class Recorder:
         self.rows = Rows()
         self._legal = LegalActions(env, idle_rows=lambda: self.rows.idle)
         #: Whether `is_init` is an input on every step, and is recorded.
-        self.wants_is_init = self._actor.reads_is_init and IS_INIT not in env.schema.fields
+        self.wants_is_init = IS_INIT in self._actor.reads and IS_INIT not in env.schema.fields
+        #: None unless the policy reads one.
+        self.previous_rewards: PreviousRewards | None = None
         self._env_state = env.schema.keys_with(Role.STATE)
         #: What the policy wrote, and its recurrent inputs: [rows, steps, ...].
         self.columns: Arrays = {}
@@ -124,14 +128,21 @@ class Recorder:
         rows, observations, actor, record = self.rows, tape.obs, self._actor, self._record
         rows.episode_start = episode_start
         # Before the first call it is not known.
-        has_more_inputs = not self._decode or self._state or self.task_inputs or self.wants_is_init or self.counts_steps
+        has_more_inputs = (
+            not self._decode
+            or self._state
+            or self.task_inputs
+            or self.wants_is_init
+            or self.counts_steps
+            or self.previous_rewards
+        )
 
         def act(t: int) -> Any:
             began, inputs = perf_counter(), {}
             for key, column in observations.items():  # the policy may edit its inputs
                 inputs[key] = copy.deepcopy(column[:, t]) if column.dtype.hasobject else column[:, t].copy()
             if has_more_inputs:
-                self._add_inputs(inputs, t, episode_start)
+                self._add_inputs(inputs, tape, t, episode_start)
             rows.step = t
             try:
                 written = actor.act(inputs, rows)
@@ -148,7 +159,7 @@ class Recorder:
 
         return act
 
-    def _add_inputs(self, inputs: Arrays, t: int, episode_start: np.ndarray) -> None:
+    def _add_inputs(self, inputs: Arrays, tape: Tape, t: int, episode_start: np.ndarray) -> None:
         for key, value in self._state.items():
             self.columns[key][:, t] = value
             inputs[key] = own_copy(value)
@@ -158,6 +169,8 @@ class Recorder:
             inputs[IS_INIT] = (episode_start == t)[:, None]
         if self.counts_steps:
             inputs[STEP_COUNT] = (t - episode_start)[:, None]
+        if self.previous_rewards:
+            inputs |= self.previous_rewards.inputs(tape, t, starts=episode_start == t)
 
     def _record(self, tape: Tape, t: int, written: Arrays, inputs: Arrays) -> Any:
         """Store what the policy wrote, and return the decoded actions."""
@@ -173,7 +186,9 @@ class Recorder:
 
     def _allocate(self, tape: Tape, written: Arrays, inputs: Arrays) -> None:
         """Make the columns, from what the policy wrote on its first call."""
-        self.wants_is_init |= self._actor.reads_is_init and IS_INIT not in inputs
+        self.wants_is_init |= IS_INIT in self._actor.reads and IS_INIT not in inputs
+        if read := reward_keys(self._env.schema).keys() & set(self._actor.reads) - inputs.keys():
+            self.previous_rewards = PreviousRewards(self._env.schema, keys=sorted(read), rows=tape.rows)
         for key, value in written.items():
             self._add_column(tape, key, value)
         for key in self._state:  # a first state, the policy's own or the env's; from now on it is an input

@@ -72,17 +72,21 @@ class Stepper:
                     recorder.refuse_nan(episodes.tape, steps=t + 1)
                 raise
         episodes.taken = t + 1
+        if recorder.previous_rewards:
+            recorder.previous_rewards.leave(episodes.tape, t)
 
     def _finish(self, steps: Recording) -> Recording:
         """Add what follows from the flags."""
         columns = steps.columns
-        if self.recorder.counts_steps or self.recorder.wants_is_init:
+        if self.recorder.counts_steps or self.recorder.wants_is_init or self.recorder.previous_rewards:
             step_count = _step_counts(steps.done()[..., 0], steps.steps_before)[..., None]
         if self.recorder.counts_steps:
             columns[STEP_COUNT], columns[under_next(STEP_COUNT)] = step_count, step_count + 1
         if self.recorder.wants_is_init:
             columns[IS_INIT] = step_count == 0
             columns[under_next(IS_INIT)] = np.zeros(step_count.shape, bool)  # no step leads to a first observation
+        if self.recorder.previous_rewards:
+            columns |= self.recorder.previous_rewards.columns(columns, starts=step_count[..., 0] == 0)
         for key in self.recorder.schema.stored_once:  # recurrent state, which goes on like an observation
             after = columns[under_next(key)]
             steps.observations[key], steps.last_observations[key] = columns[key], after[:, -1]
@@ -104,7 +108,7 @@ class Stepper:
 
     def _own_fields(self) -> dict[Key, Field]:
         """The fields of the columns that `_finish` adds."""
-        fields = {}
+        fields = dict(self.recorder.previous_rewards.fields) if self.recorder.previous_rewards else {}
         if self.recorder.counts_steps:
             fields[STEP_COUNT] = fields[under_next(STEP_COUNT)] = _STEP_COUNT
         if self.recorder.wants_is_init:

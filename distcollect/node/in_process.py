@@ -37,15 +37,16 @@ class InProcessPool(WorkerPool):
         except Exception as error:
             cause = error.__cause__ if isinstance(error, EnvRaised) and error.__cause__ else error
             raise WorkerError(
-                f"worker 0 (in this process) failed: {headline(cause)}",
+                f"worker {self._id} (in this process) failed: {headline(cause)}",
                 stage="user code",
                 node=0,
-                worker=0,
+                worker=self._id,
                 remote_traceback=traceback.format_exc(),
             ) from cause
 
     def add(self, specs: Sequence[NodeSpec]) -> None:
         [spec] = specs
+        self._id = spec.workers[0].id
         with self._user_code():
             self._worker = Worker(spec, self._emit, Recycler(keep=1).take)
 

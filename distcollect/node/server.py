@@ -127,7 +127,7 @@ class PolicyServer:
             bundle = {key: np.concatenate([each.bundle[key] for each in clients]) for key in oldest.bundle}
         try:
             outputs = self._checked_call(oldest.actor, bundle, oldest.seed)
-            answer, start = Answer(oldest.actor.reads_is_init), 0
+            answer, start = Answer(oldest.actor.reads), 0
         except BaseException as error:
             if not self._tasks_take_errors or is_final(error) or not isinstance(error, Exception):
                 with naming_hooks(self._policy):
@@ -138,7 +138,7 @@ class PolicyServer:
                 for client in clients:
                     self.send(Inference([client]))
                 return
-            outputs, answer, start = {}, Answer(False, traceback.format_exc()), 0
+            outputs, answer, start = {}, Answer((), traceback.format_exc()), 0
         for client in clients:
             own, start = slice(start, start + client.rows), start + client.rows
             try:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from distcollect.compat.modules import convert_tensors
+from distcollect.compat.parallel import is_from, is_sharded, whole
 from distcollect.data import plain
 from distcollect.data.weights import Snapshot, StoredTensor
 from distcollect.policy import networks as nets
@@ -71,7 +73,8 @@ class ActingPolicy:
 
     def private_copy(self, *, script: Parts) -> ActingPolicy:
         """A copy that edits of the original's weights do not reach. A version must be loaded before it acts."""
-        private = copy_policy(self, weights=self.tensors().values()) if self.tensors() else self
+        with self._advising_a_factory():
+            private = copy_policy(self, weights=self.tensors().values()) if self.tensors() else self
         private.shares_with(script)
         return private
 
@@ -81,12 +84,29 @@ class ActingPolicy:
     def pickled(self) -> bytes:
         """The policy for another process, without the weights' values: those come with the first version."""
         modules = nets.modules_of(self.networks).values()
+        with self._advising_a_factory():
+            try:
+                return serialize("policy", self, reductions=without_values(self.tensors(), modules), back_to_gpu=False)
+            except TypeError:
+                for name, hook in hooks_of(self.networks):
+                    serialize(name, hook)
+                raise
+
+    @contextlib.contextmanager
+    def _advising_a_factory(self) -> Iterator[None]:
+        """Around the making of a worker's copy, which for a sharded policy has to be a plain one."""
         try:
-            return serialize("policy", self, reductions=without_values(self.tensors(), modules), back_to_gpu=False)
-        except TypeError:
             for name, hook in hooks_of(self.networks):
-                serialize(name, hook)
-            raise
+                if is_from("torch.distributed.tensor", hook):  # as tensor parallelism adds
+                    raise TypeError(f"{name} needs the other ranks")
+            yield
+        except TypeError as error:
+            if not any(map(is_sharded, self.tensors().values())):
+                raise
+            raise TypeError(
+                f"workers cannot get a plain copy of this sharded policy ({error}). Give a policy_factory that builds "
+                "it without sharding: policy then only supplies the weights"
+            ) from error
 
     # In the worker.
 
@@ -252,6 +272,6 @@ class PolicyFactory:
             acting = built.private_copy(script=holdings.parts)
             for tensor, original in zip(acting.tensors().values(), built.tensors().values(), strict=True):
                 if not original.is_meta and tensor is not original:
-                    overwrite(tensor, original.detach(), original.device)
+                    overwrite(tensor, whole(original.detach()), original.device)
         acting.shares_with(script.parts)
         return acting, BuiltPolicy.of(holdings)

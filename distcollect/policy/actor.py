@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ class EnvKeys:
     outcomes: Collection[Key]
     #: As in `Schema`.
     groups: Mapping[Key, Shape]
+    #: The previous rewards that a policy may ask for, each with its shape.
+    previous_rewards: Mapping[Key, Shape] = field(default_factory=dict)
     #: Whether an idle row needs a legal action all the same, since the env has masks and cannot leave the row out.
     checks_idle_actions: bool = False
 
@@ -76,8 +78,9 @@ class Rows:
 class Actor:
     """Turns the inputs of a step into the policy's outputs. Both are arrays with a row for each env."""
 
-    #: Whether the policy uses `is_init`. Its first call may show that it does.
-    reads_is_init = False
+    #: Which of `is_init` and the previous rewards the policy uses. They are inputs from its second call on, and
+    #: perhaps only its first call shows them.
+    reads: tuple[Key, ...] = ()
     #: The outputs that it adds under "collector", where a policy may not write.
     collectors_keys: Collection[Key] = ()
 

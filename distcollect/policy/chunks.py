@@ -22,7 +22,7 @@ class ChunkedActor(Actor):
 
     def __init__(self, actor: Actor, *, keys: EnvKeys, length: int) -> None:
         self._actor, self._keys, self._length = actor, keys, length
-        self.reads_is_init = actor.reads_is_init
+        self.reads = actor.reads
         #: What each row's last call gave: [rows, length, ...] for an action, and otherwise [rows, ...].
         self._outputs: Arrays = {}
         #: How many actions of each row's chunk have been played.
@@ -51,7 +51,7 @@ class ChunkedActor(Actor):
         called = (is_over & acts if acts.any() else np.arange(count) == 0).nonzero()[0]
         if len(called):
             written = self._actor.act(*unbundled(pick(bundled(inputs, rows), called)))
-            self.reads_is_init = self._actor.reads_is_init
+            self.reads = self._actor.reads
             self._keep(written, called=called, idle=~acts)
         steps = np.where(is_over, 0, self._played)
         self._played, outputs = steps + 1, {CHUNK_STEP: steps}

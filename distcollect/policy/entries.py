@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from distcollect.compat.modules import module_entries, registers, uncompiled
+from distcollect.compat.modules import class_of, module_entries, registers, unwrapped
 
 #: The name of one entry of an object.
 Step = str | int
@@ -29,8 +29,8 @@ _IMPORT = "import "
 
 
 def entries(thing: Any) -> dict[Step, Any]:
-    """What `thing` holds. For a compiled module or function, that is what the original holds."""
-    thing = uncompiled(thing)
+    """What `thing` holds. For a compiled or wrapped one, that is what the original holds."""
+    thing = unwrapped(thing)
     if isinstance(thing, nn.Module):
         return dict(module_entries(thing).items())
     if isinstance(thing, FunctionType):
@@ -55,8 +55,8 @@ def entries(thing: Any) -> dict[Step, Any]:
 def follow(thing: Any, step: Step) -> Any:
     """One entry of `thing`. The step "__class__" leads to its class, and the name of a base from a class to that."""
     if step == "__class__":
-        return type(uncompiled(thing))
-    if is_import(step) and isinstance(uncompiled(thing), FunctionType):
+        return class_of(thing)
+    if is_import(step) and isinstance(unwrapped(thing), FunctionType):
         return importlib.import_module(str(step).removeprefix(_IMPORT))
     bases = {base.__name__: base for base in thing.__bases__} if isinstance(thing, type) else {}
     return MISSING if thing is MISSING else (bases | entries(thing)).get(step, MISSING)
@@ -64,7 +64,7 @@ def follow(thing: Any, step: Step) -> Any:
 
 def put(thing: Any, step: Step, value: Any) -> None:
     """Set an entry of anything but a tuple. `MISSING` removes it."""
-    thing = uncompiled(thing)
+    thing = unwrapped(thing)
     if value is MISSING and step not in entries(thing):
         return
     if isinstance(thing, FunctionType):

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from distcollect.compat.modules import uncompiled
+from distcollect.compat.modules import class_of, unwrapped
 from distcollect.data import plain
 from distcollect.policy import networks as nets
 from distcollect.policy.configs import Instance, config_values
@@ -183,7 +183,7 @@ class Holdings:
             for step, child in part.children.items():
                 if child.path == (*part.path, step):
                     value = held[step] if step in held else follow(thing, step)
-                    if type(uncompiled(value)) is type(uncompiled(child.thing)):
+                    if class_of(value) is class_of(child.thing):
                         things[child] = value
             for step, value in held.items():
                 if not plain.is_plain(value, weight_ids=weight_ids):
@@ -252,14 +252,14 @@ def _changed(path: Path) -> ValueError:
 
 def _kind(value: Any, depth: int = 0) -> Hashable:
     """What tells the code that `value` runs. It is None for plain values, loggers, files and such."""
-    value = uncompiled(value)
+    value = unwrapped(value)
     if isinstance(value, dict | list | tuple | collections.deque):
         items: Collection[Any] = () if depth > 2 else items_of(value).values() if isinstance(value, dict) else value
         kinds = tuple(kind for item in items if (kind := _kind(item, depth + 1)) is not None)
         return (kinds or None) if plain.is_container(value) else (type(value).__qualname__, kinds)
     if isinstance(value, FunctionType | MethodType):
         return getattr(value, "__code__", None)
-    cls = type(value)
+    cls = class_of(value)
     if isinstance(value, nn.Parameter) or callable(value):
         return getattr(value, "__qualname__", None) if isinstance(value, type | type(len)) else cls.__qualname__
     if isinstance(value, _WITHOUT_KIND) or plain.is_plain(value) or cls.__name__.endswith("Logger"):

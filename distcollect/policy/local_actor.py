@@ -39,7 +39,7 @@ class LocalActor(SizedActor):
     def __init__(self, policy: Policy, *, keys: EnvKeys, device: torch.device, pushed: Networks | None) -> None:
         self._policy = policy
         self._everything = [policy, *(pushed or {}).values()]
-        self.reads_is_init = asks_for(policy, IS_INIT)
+        self.reads = tuple(key for key in (IS_INIT, *keys.previous_rewards) if asks_for(policy, key))
         kind = PlainActor if is_plain(policy) else TensorDictActor
         self._chosen: SizedActor = kind(policy, keys=keys, device=device, save_state=self._save_for_a_retry)
         # A hook on every module would make the compiler start again.
@@ -66,7 +66,7 @@ class LocalActor(SizedActor):
             outputs = self._chosen.act(inputs, rows)
         self._calls += 1
         if self._calls == 1 and isinstance(self._chosen, TensorDictActor):
-            self.reads_is_init |= self._chosen.reads_is_init
+            self.reads = tuple(dict.fromkeys(self.reads + self._chosen.reads))
             self._chosen = self._chosen.shortcut(inputs, outputs) or self._chosen
         if self._calls >= self._watched_calls:
             self.act = self._chosen.act  # type: ignore[method-assign]
@@ -78,7 +78,7 @@ class LocalActor(SizedActor):
         others: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         thread = threading.get_ident()
 
-        def note(module: nn.Module, _: Any) -> None:
+        def note(module: nn.Module, *_: Any) -> None:  # with keywords if a hook from the learner has its number
             trained = (each for each in module.parameters() if each.requires_grad and id(each) not in self._known)
             is_new = id(module) not in self._known and threading.get_ident() == thread
             if is_new and next(trained, None) is not None:

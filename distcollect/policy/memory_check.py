@@ -118,7 +118,7 @@ class CheckedActor(Actor):
     """Has a worker's own calls of `actor` watched. They draw the same numbers as they would otherwise."""
 
     def __init__(self, actor: Actor, policy: ActingPolicy, *, device: torch.device) -> None:
-        self._actor, self._policy, self._device, self.reads_is_init = actor, policy, device, actor.reads_is_init
+        self._actor, self._policy, self._device, self.reads = actor, policy, device, actor.reads
         self._check = MemoryCheck(policy, device=device, setting="action_chunk and several envs in a worker")
 
     def trial(self) -> contextlib.AbstractContextManager[None]:
@@ -126,7 +126,7 @@ class CheckedActor(Actor):
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         outputs = self._watch(bundled(inputs, rows)) if self._check.is_due() else self._actor.act(inputs, rows)
-        self.reads_is_init = self._actor.reads_is_init
+        self.reads = self._actor.reads
         return outputs
 
     def _watch(self, bundle: Arrays) -> Arrays:

@@ -8,16 +8,18 @@ import itertools
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from distcollect.compat.modules import forward_hooks
+from distcollect.compat.parallel import is_replicated, reshard
 from distcollect.policy.bytecode import returns_something
 from distcollect.process.devices import is_gpu_tensor
 from distcollect.shipping.pickling import Walk
 
+T = TypeVar("T")
 Network = nn.Module | nn.Parameter
 #: By the name that the names of their tensors start with. It is empty for the policy itself, and for its only network.
 Networks = Mapping[str, Network]
@@ -28,8 +30,18 @@ def joined(*names: str) -> str:
 
 
 def uncompiled(name: str) -> str:
-    """A tensor's name without what `torch.compile` puts into it."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """A tensor's name without what `torch.compile`, or a wrapper for activation checkpointing, puts into it."""
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def without_ddp(module: nn.Module, named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+    """Things in `module`, by the names that they would have with no `DistributedDataParallel` around or in it."""
+    wrappers = [name for name, each in module.named_modules(remove_duplicate=False) if is_replicated(each)]
+    for name, thing in named:
+        for wrapper in reversed(wrappers):  # the inner ones first
+            if f"{name}.".startswith(f"{(inside := joined(wrapper, 'module'))}."):
+                name = joined(wrapper, name[len(inside) + 1 :])
+        yield name, thing
 
 
 def outermost(found: Iterable[Network]) -> list[Network]:
@@ -53,7 +65,8 @@ def every_name(networks: Networks) -> Iterator[tuple[str, torch.Tensor]]:
             yield prefix, network
             continue
         for named in (nn.Module.named_parameters, nn.Module.named_buffers):
-            yield from named(network, prefix, remove_duplicate=False)
+            found = list(named(network, remove_duplicate=False))
+            yield from ((joined(prefix, name), tensor) for name, tensor in (*found, *without_ddp(network, found)))
 
 
 def tensors_of(networks: Networks) -> dict[str, torch.Tensor]:
@@ -67,12 +80,16 @@ def tensors_of(networks: Networks) -> dict[str, torch.Tensor]:
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    for each in module.modules():
+        reshard(each)
+    return dict(without_ddp(module, itertools.chain(module.named_parameters(), module.named_buffers())))
 
 
 def buffer_names(networks: Networks) -> set[str]:
     return {
-        joined(prefix, name) for prefix, module in only_modules(networks).items() for name, _ in module.named_buffers()
+        joined(prefix, name)
+        for prefix, module in only_modules(networks).items()
+        for name, _ in without_ddp(module, module.named_buffers())
     }
 
 
@@ -81,11 +98,11 @@ def only_modules(networks: Networks) -> dict[str, nn.Module]:
 
 
 def modules_of(networks: Networks) -> dict[str, nn.Module]:
-    """Every module and submodule, by a name that `torch.compile` does not change."""
+    """Every module and submodule, by a name that no wrapper changes."""
     return {
-        uncompiled(name): module
+        uncompiled(joined(prefix, name)): module
         for prefix, network in only_modules(networks).items()
-        for name, module in network.named_modules(prefix=prefix)
+        for name, module in without_ddp(network, network.named_modules())
     }
 
 

@@ -20,7 +20,8 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from distcollect.compat.modules import FORWARD_HOOKS, uncompiled
+from distcollect.compat.modules import FORWARD_HOOKS, class_of, unwrapped
+from distcollect.compat.parallel import is_replicated
 from distcollect.data import plain
 from distcollect.policy import bytecode
 from distcollect.policy.entries import (
@@ -198,15 +199,15 @@ class Parts:
             return None
         self._by_id[id(thing)] = part
         self.all.append(part)
-        original = uncompiled(thing)
+        original = unwrapped(thing)
         if isinstance(original, FunctionType):
             self._read(original, is_own=is_users_own(original), is_method=is_method)
         elif isinstance(original, type):
             self._queue.extend((part, base.__name__, base) for base in original.__bases__)
             self._note_library_methods(original)
         elif not isinstance(original, ModuleType):
-            self._queue.append((part, "__class__", type(original)))
-            self._note_library_methods(type(original))
+            self._queue.append((part, "__class__", class_of(original)))
+            self._note_library_methods(class_of(original))
         if isinstance(original, TensorDictModule) and isinstance(method := getattr(original, "method", None), str):
             self._uses.add(("module", method))
             self._note_names({method})
@@ -255,8 +256,9 @@ class Parts:
 
 def _known_as(part: Part) -> set[Step | None]:
     """The names by which code may refer to this object, or to this class and its objects. None is for an item."""
-    cls = part.thing if isinstance(part.thing, type) else type(uncompiled(part.thing))
+    cls = part.thing if isinstance(part.thing, type) else class_of(part.thing)
     names: set[Step | None] = {bytecode.ANYTHING, *(base.__name__ for base in cls.__mro__)}
+    names |= {"module"} if is_replicated(part.thing) else set()
     for owner, step in part.holders:
         is_base = isinstance(owner.thing, type) and any(base is part.thing for base in owner.thing.__bases__)
         names |= _known_as(owner) if is_base or step == "__class__" else set()
@@ -275,7 +277,7 @@ def _is_among(names: frozenset[str], part: Part, step: Step) -> bool:
 
 def _entries(thing: Any) -> dict[Step, Any]:
     """With what the user's function imports, and less the global variables of a library's and the state of an env."""
-    found, function = entries(thing), uncompiled(thing)
+    found, function = entries(thing), unwrapped(thing)
     if _is_others(thing):
         return {
             step: value
@@ -302,7 +304,7 @@ def _is_statistics(value: Any) -> bool:
 
 def _has_own_variables(function: Part) -> bool:
     """False for a library's function, such as a decorator's wrapper, whose variables all its callers share."""
-    return is_users_own(uncompiled(function.thing)) or not function.is_imported
+    return is_users_own(unwrapped(function.thing)) or not function.is_imported
 
 
 def _is_entered(thing: Any) -> bool:

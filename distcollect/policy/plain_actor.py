@@ -13,7 +13,7 @@ from tensordict.nn import InteractionType, TensorDictModule
 from tensordict.nn.probabilistic import interaction_type
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
-from distcollect.compat.modules import bound_forward, uncompiled
+from distcollect.compat.modules import bound_forward, unwrapped
 from distcollect.data.arrays import Arrays, Key, Shape, flatten, nest, to_rows, to_tensor
 from distcollect.policy.actor import EnvKeys, Policy, Rows, SizedActor
 from distcollect.policy.saved_state import SavedState
@@ -25,7 +25,7 @@ _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
 
 def is_plain(policy: Any) -> bool:
     """Whether `policy` takes the observation tensor, rather than a TensorDict."""
-    policy = uncompiled(policy)
+    policy = unwrapped(policy)
     if hasattr(policy, "in_keys"):
         return False
     if isinstance(policy, torch.jit.ScriptModule | torch.jit.ScriptFunction):

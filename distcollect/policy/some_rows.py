@@ -96,7 +96,7 @@ class AnyRowsActor(Actor):
         self, policy: Policy, *, keys: EnvKeys, device: torch.device, pushed: Networks, most_rows: int | None
     ) -> None:
         self._actor = LocalActor(policy, keys=dataclasses.replace(keys, batch_size=(1,)), device=device, pushed=pushed)
-        self.reads_is_init = self._actor.reads_is_init
+        self.reads = self._actor.reads
         self._size, self._most_rows = 1, most_rows
 
     def trial(self) -> contextlib.AbstractContextManager[None]:
@@ -115,5 +115,5 @@ class AnyRowsActor(Actor):
             self._size = size
             self._actor.resize(size)
         outputs = self._actor.act(inputs, rows)
-        self.reads_is_init = self._actor.reads_is_init
+        self.reads = self._actor.reads
         return pick(outputs, slice(count)) if size > count else outputs

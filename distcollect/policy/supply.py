@@ -55,7 +55,7 @@ class Catalogue:
         aliases |= {uncompiled(name): name for name in tensors}
         modules = [each for naming in (bare, networks) for each in nets.only_modules(naming).items()]
         in_state_dicts = {
-            uncompiled(nets.joined(prefix, name)) for prefix, module in modules for name in module.state_dict()
+            uncompiled(nets.joined(prefix, name)) for prefix, module in modules for name in _names_in_state_dict(module)
         }
         without_values = {name for name, tensor in tensors.items() if tensor.is_meta}
         return Catalogue(
@@ -69,12 +69,12 @@ class Catalogue:
         """The policy's own name for the tensor, if it has it."""
         if name in self.forms:
             return name
-        return self.aliases.get(uncompiled(name)) if isinstance(name, str) else None
+        return next((self.aliases[each] for each in _spellings(name) if each in self.aliases), None)
 
     def rename(self, given: Mapping[str, T]) -> dict[str, T]:
         """`given` under the policy's own names, less what is ignored. Of two for one tensor, the later counts."""
         found = ((self.find(name), name, value) for name, value in given.items())
-        return {own or name: value for own, name, value in found if own or uncompiled(str(name)) not in self.ignored}
+        return {own or name: value for own, name, value in found if own or self.ignored.isdisjoint(_spellings(name))}
 
     def require_fit(
         self, given: Mapping[str, Form | None], *, required: Collection[str] = (), allow_unknown: bool = False
@@ -94,6 +94,16 @@ class Catalogue:
                 raise _misfit(f"{name!r} has shape {list(form.shape)}, not {list(own.shape)}")
             elif form.kind != own.kind:
                 raise _misfit(f"{name!r} is {form.kind}, not {own.kind}")
+
+
+def _names_in_state_dict(module: nn.Module) -> list[str]:
+    state = module.state_dict()
+    return [*state, *dict(nets.without_ddp(module, state.items()))]
+
+
+def _spellings(name: Any) -> tuple[str, ...]:
+    """What a pushed name may stand for. The state dict may be that of a `DistributedDataParallel` around the policy."""
+    return (uncompiled(name), uncompiled(name).removeprefix("module.")) if isinstance(name, str) else ()
 
 
 def some_names(names: Collection[str]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -53,6 +54,7 @@ class TensorDictActor(SizedActor):
         self._save_state = save_state
         self._flags = _false_flags(self._size)
         self._rows = Rows()
+        self._previous_rewards = {key: shape for key, shape in keys.previous_rewards.items() if asks_for(policy, key)}
         #: What `rows.carried` was when the names below were last brought up to date.
         self._carried: Arrays = {}
         self._carried_keys: dict[str, list[Key]] = {}
@@ -69,6 +71,9 @@ class TensorDictActor(SizedActor):
 
     def act(self, inputs: Arrays, rows: Rows) -> Arrays:
         self._rows = rows
+        for key, shape in self._previous_rewards.items():
+            if key not in inputs:  # a worker learns from its first call, which begins its episodes, that it is needed
+                inputs = inputs | {key: np.zeros((len(rows), *shape), np.float32)}
         if (self._calls or rows.carried) and rows.carried is not self._carried:
             self._carry(rows.carried, other_inputs=inputs)
         if self._is_compiled and self._waiting:
@@ -136,7 +141,8 @@ class TensorDictActor(SizedActor):
             result = self._try_new_inputs(td, asked)
         if self._calls == 1 and self._gives_is_init:
             # A recurrent module reads from a reshaped copy, where nothing sees what it asks for.
-            self.reads_is_init = _IS_INIT in asked or any(asks_for(module, IS_INIT) for module in self._modules)
+            reads_it = _IS_INIT in asked or any(asks_for(module, IS_INIT) for module in self._modules)
+            self.reads = (IS_INIT,) if reads_it else ()
         return result
 
     def _try_new_inputs(self, td: TensorDictBase, asked: set[str]) -> Any:

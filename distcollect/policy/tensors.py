@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcollect.compat.parallel import is_sharded
 from distcollect.data.weights import Form
 
 _PICKLING_METHODS = {"__setstate__", "__reduce__", "__reduce_ex__"}
@@ -48,12 +49,21 @@ def _dressed(data: torch.Tensor, is_parameter: bool, requires_grad: bool, attrib
 
 
 def copies_of_unusual(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By id, a copy of each tensor whose layout `deepcopy` may refuse."""
-    return {
-        id(tensor): _dressed(tensor.detach().clone(), isinstance(tensor, nn.Parameter), tensor.requires_grad, {})
-        for tensor in tensors
-        if tensor.layout is not torch.strided or tensor.is_nested
-    }
+    """By id, a copy of each tensor whose layout `deepcopy` may refuse, and room for the whole of each sharded one."""
+    copies = {}
+    for tensor in tensors:
+        if is_sharded(tensor):
+            copies[id(tensor)] = _uninitialised(*_room_for_whole(tensor))
+        elif tensor.layout is not torch.strided or tensor.is_nested:
+            dress = isinstance(tensor, nn.Parameter), tensor.requires_grad
+            copies[id(tensor)] = _dressed(tensor.detach().clone(), *dress, {})
+    return copies
+
+
+def _room_for_whole(sharded: torch.Tensor) -> tuple[Any, ...]:
+    """The arguments of `_uninitialised`."""
+    shape, is_parameter = tuple(sharded.shape), isinstance(sharded, nn.Parameter)
+    return shape, torch.empty(shape, device="meta").stride(), sharded.dtype, is_parameter, sharded.requires_grad, {}
 
 
 def without_values(tensors: Mapping[str, torch.Tensor], modules: Iterable[nn.Module]) -> dict[int, tuple[Any, ...]]:
@@ -69,6 +79,8 @@ def without_values(tensors: Mapping[str, torch.Tensor], modules: Iterable[nn.Mod
     }
     reductions: dict[int, tuple[Any, ...]] = {}
     for tensor in tensors.values():
+        if is_sharded(tensor) and id(tensor) not in needed:
+            reductions[id(tensor)] = _uninitialised, _room_for_whole(tensor)
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or Form.of(tensor).kind != "dense":
             continue
         if tensor.is_mkldnn:  # which torch cannot pickle

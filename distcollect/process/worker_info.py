@@ -38,14 +38,18 @@ class EnvPlace:
 class WorkerInfo:
     """What `get_worker_info` returns."""
 
-    def __init__(self, *, node: int, worker_id: int, place: EnvPlace | None) -> None:
-        self.node, self.worker_id, self.place = node, worker_id, place
+    def __init__(self, *, node: int, worker_id: int, world_size: int, place: EnvPlace | None) -> None:
+        self.node, self.worker_id, self._world_size, self.place = node, worker_id, world_size, place
 
     @property
     def env_index(self) -> int:
         place = self._own_place("env_index")
         place.read = [place.index]
-        return place.index
+        return self._index_in_run(place)
+
+    def _index_in_run(self, place: EnvPlace) -> int:
+        """Ranks take these numbers in turn, as they do the workers'."""
+        return place.index * self._world_size + self.worker_id % self._world_size
 
     @property
     def scratch(self) -> Path:
@@ -61,10 +65,11 @@ class WorkerInfo:
         return self.place
 
     def at(self, place: EnvPlace | None) -> WorkerInfo:
-        return WorkerInfo(node=self.node, worker_id=self.worker_id, place=place)
+        return WorkerInfo(node=self.node, worker_id=self.worker_id, world_size=self._world_size, place=place)
 
     def __repr__(self) -> str:
-        return f"WorkerInfo(node={self.node}, worker_id={self.worker_id}, env_index={self.place and self.place.index})"
+        index = self.place and self._index_in_run(self.place)
+        return f"WorkerInfo(node={self.node}, worker_id={self.worker_id}, env_index={index})"
 
 
 _of_call: contextvars.ContextVar[WorkerInfo | None] = contextvars.ContextVar("distcollect_worker", default=None)
@@ -75,7 +80,7 @@ def get_worker_info() -> WorkerInfo | None:
     """In an env's factory: which env of the run it is making, as for a port or a folder. Outside a worker it is None.
 
     Returns:
-        node: The number of the node. Each worker of the Multi classes is one.
+        node: The number of the node, among its rank's. Each worker of the Multi classes is one.
         worker_id: As in `("collector", "worker_id")`.
         env_index: Counts the run's envs from 0, inside a `SerialEnv` or `ParallelEnv` too. A replacement gets the same
             number. If workers' batches differ in size, put the batches themselves in `create_env_fn`.

@@ -1,4 +1,4 @@
-"""Pickles the networks that torch refuses to: parametrized, scripted and compiled ones."""
+"""Pickles the networks that torch refuses to: parametrized, scripted, compiled, replicated and sharded ones."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from distcollect.compat.modules import compile_options, empty_parametrized_module, uncompiled
+from distcollect.compat.parallel import (
+    Replica,
+    is_managed_by_fsdp,
+    is_replicated,
+    replica_state,
+    unsharded_class,
+    without_fsdp,
+)
 
 
 def reduce_network(obj: Any) -> tuple[Any, ...] | None:
@@ -25,12 +33,21 @@ def reduce_network(obj: Any) -> tuple[Any, ...] | None:
         return _load_script, (file.getvalue(), script_tensors(obj))
     if (options := compile_options(obj)) is not None and not _can_be_imported(obj):
         return _compile, (uncompiled(obj), options)
+    if is_replicated(obj):
+        return _empty, (Replica,), replica_state(obj)
+    if not isinstance(obj, nn.Module):
+        return None
+    cls: Any = unsharded_class(type(obj))
     # `is_parametrized` would also say yes for a wrapper that passes attributes on to such a module.
-    if isinstance(obj, nn.Module) and "parametrizations" in dict(obj.named_children()):
-        base: Any = type(obj).__base__
-        if parametrize.is_parametrized(obj) and type(obj).__name__ == f"Parametrized{base.__name__}":
-            return empty_parametrized_module, (base, list(obj.parametrizations)), base.__getstate__(obj)  # type: ignore[arg-type]
-    return None
+    if "parametrizations" in dict(obj.named_children()):
+        base = cls.__base__
+        if parametrize.is_parametrized(obj) and cls.__name__ == f"Parametrized{base.__name__}":
+            return empty_parametrized_module, (base, list(obj.parametrizations)), without_fsdp(base.__getstate__(obj))  # type: ignore[arg-type]
+    return (_empty, (cls,), without_fsdp(cls.__getstate__(obj))) if is_managed_by_fsdp(obj) else None
+
+
+def _empty(cls: type[nn.Module]) -> nn.Module:
+    return cls.__new__(cls)
 
 
 def _can_be_imported(compiled: Any) -> bool:

@@ -20,6 +20,7 @@ import torch
 
 from distcollect.compat.modules import only_logs
 from distcollect.compat.others import reduce_function_by_value
+from distcollect.compat.parallel import is_sharded
 from distcollect.compat.tensordicts import reduce_tensordict_module
 from distcollect.process.devices import is_gpu_tensor, is_on_gpu, to_nearest_gpu
 from distcollect.shipping.module_pickling import reduce_network
@@ -45,6 +46,8 @@ class Pickler(cloudpickle.Pickler):
             return self.reductions[id(obj)]
         if id(obj) in _GLOBAL_GENERATOR_NUMBERS:
             return _global_generator, (_GLOBAL_GENERATOR_NUMBERS[id(obj)],)
+        if is_sharded(obj):
+            raise TypeError("it needs the values of a sharded tensor")
         if is_gpu_tensor(obj):  # the receiver may have no GPU
             return obj.detach().cpu().__reduce_ex__(self.proto)
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from distcollect.data.arrays import Key
 from distcollect.data.fragment import NO_DATA, Fragment, Layout
 from distcollect.data.group import Group
 from distcollect.data.weights import Form, Snapshot
@@ -26,7 +27,7 @@ from distcollect.util.errors import CollectorError, Stage
 from distcollect.util.seeding import BUILD_STREAM, spawn_seeds
 
 #: Raise this with any change to this file or to a fragment's layout.
-PROTOCOL = 10
+PROTOCOL = 11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +50,11 @@ class WorkerSpec:
     factory: Any
     device: torch.device
     node: int = 0
-    #: The `env_index` of its first env, and how many it is known to have.
+    #: The number of its first env among its learner's, and how many it is known to have.
     first_env: int = 0
     envs: int = 1
+    #: How many learners the run has. They take the numbers of workers and envs in turn.
+    world_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -259,7 +262,8 @@ class Request(NamedTuple):
 class Answer(NamedTuple):
     """Policy server to worker, beside the outputs for its rows."""
 
-    reads_is_init: bool
+    #: As an `Actor` has it.
+    reads: tuple[Key, ...]
     #: In place of outputs, for a data set: the policy raised on these rows alone.
     traceback: str | None = None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from tensordict.nn import InteractionType
 
 
@@ -112,3 +113,14 @@ def host(name: str, value: Any) -> str | None:
     if (text := optional_text(name, value)) and ":" in text:
         raise ValueError(f"{name}={value!r} must be a host name or an IPv4 address alone: a port goes in tcp_port")
     return text
+
+
+def process_group(name: str, value: Any) -> Any:
+    if isinstance(value, int) and value == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"this process is not a rank of {name}: only that group's own ranks may use it")
+    if value is not None and not isinstance(value, dist.ProcessGroup):
+        raise TypeError(
+            f"{name} must be a process group, such as torch.distributed.group.WORLD or a device mesh's get_group(), "
+            f"not {value!r}"
+        )
+    return value

@@ -25,7 +25,7 @@ class OwnEnv:
     def __init__(self, spec: NodeSpec) -> None:
         self._spec, [own] = spec, spec.workers
         self._place = EnvPlace(own.first_env, size=own.envs)
-        self._in_factory = WorkerInfo(node=own.node, worker_id=own.id, place=self._place)
+        self._in_factory = WorkerInfo(node=own.node, worker_id=own.id, world_size=own.world_size, place=self._place)
         self._set_info(self._in_factory)
         self.env: ArrayEnv | None = None
         #: Whether `call_env` has reset or stepped it. Whoever then resets it clears this.

@@ -113,5 +113,5 @@ class ServedActor(Actor):
             raise WorkerError(
                 f"the policy raised {answer.traceback.splitlines()[-1]}", remote_traceback=answer.traceback
             )
-        self.reads_is_init = answer.reads_is_init
+        self.reads = answer.reads
         return outputs if places is None else pick(outputs, places)

@@ -1,0 +1,72 @@
+"""How the ranks of the user's process group tell each other things, their errors included."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from distcollect.util import checks
+from distcollect.util.errors import LaunchError, WorkerError, describe_failure
+
+T = TypeVar("T")
+#: One rank's error is raised on the others as the first of these that fits, so that all take one `except` clause.
+_ERRORS = (WorkerError, LaunchError, ValueError, TypeError)
+
+
+class RankLost(RuntimeError):
+    """The group itself has failed."""
+
+
+class Ranks:
+    """Use it only in the script's thread: a collective call from another could come between the script's own."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = checks.process_group("process_group", group)
+        self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
+
+    def share(self, call: str, work: Callable[[], T]) -> list[T]:
+        """What `work` returns on each rank. If it raises on one, all raise. `call` is the script's, for errors."""
+        try:
+            result = work()
+        except Exception as error:
+            kind = next((each for each in _ERRORS if isinstance(error, each)), RuntimeError)
+            with contextlib.suppress(RankLost):  # this error says more
+                self._gather(call, (kind, describe_failure(error)), None)
+            raise
+        gathered = self._gather(call, None, result)
+        for rank, (its_call, failure, _) in enumerate(gathered):
+            if failure is not None:
+                raise failure[0](f"rank {rank} failed in {its_call}: {failure[1]}")
+            if its_call != call:
+                raise RuntimeError(
+                    f"rank {self.rank} is in {call}, but rank {rank} is in {its_call}: with process_group, every rank "
+                    "must make these calls, in the same order"
+                )
+        return [each for _, _, each in gathered]
+
+    def _gather(self, call: str, failure: Any, result: Any) -> list[Any]:
+        gathered: list[Any] = [None] * self.world_size
+        try:
+            with torch.inference_mode(False):  # gloo's threads cannot write into tensors that were made in it
+                dist.all_gather_object(gathered, (call, failure, result), group=self._group)
+        except RuntimeError as error:
+            raise RankLost(
+                f"rank {self.rank} lost another rank in {call}. That one has ended, or did not make the call within "
+                f"process_group's timeout. Its own output may say why ({error})"
+            ) from error
+        return gathered
+
+
+def require_same(values: Sequence[Mapping[str, Any]]) -> None:
+    """Raise a `ValueError` for the first entry in which a rank differs from rank 0."""
+    for name, first in values[0].items():
+        for rank, its in enumerate(values):
+            if its[name] != first:
+                raise ValueError(
+                    f"the ranks of process_group must agree on {name}, but rank 0 has {first} and rank {rank} has "
+                    f"{its[name]}"
+                )
