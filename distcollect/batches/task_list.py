@@ -12,7 +12,7 @@ from typing import Any
 
 from distcollect.arguments.options import check_tasks
 from distcollect.batches import checksums
-from distcollect.batches.tasks import Tasks, own_copy
+from distcollect.batches.tasks import Tasks, count_tasks, own_copy
 from distcollect.data import labels
 from distcollect.data.group import Group
 

@@ -9,12 +9,14 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
 
 from distcollect.cli import arguments, status_plot, status_table
-from distcollect.cli.status_reader import Reading, StatusReader, find_run
+from distcollect.cli.status_ranks import RunReader
+from distcollect.cli.status_reader import Reading, find_run
 
 _REDRAW_SECONDS = 1.0
 #: Text for a pipe is not wrapped, so that `grep` finds a node's whole row.
@@ -33,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     # Neither Ctrl-C nor `| head` is an error, and the run is not affected.
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
-        reader = StatusReader(find_run(args.run_dir or args.log_dir))
+        reader = RunReader(find_run(args.run_dir or args.log_dir))
         if args.plot:
             status_plot.save(reader.read(), args.plot)
         show = _print_json if args.json else _print_table
@@ -49,14 +51,14 @@ def execute(args: argparse.Namespace) -> int:
     return 0
 
 
-def _until_the_end(reader: StatusReader) -> Iterator[Reading]:
+def _until_the_end(reader: RunReader) -> Iterator[Reading]:
     """A silent run has not ended, since its learner may only be paused."""
     while (reading := reader.read()).status.state == "alive":
         yield reading
         time.sleep(_REDRAW_SECONDS)
 
 
-def _changes(reader: StatusReader) -> Iterator[Reading]:
+def _changes(reader: RunReader) -> Iterator[Reading]:
     shown = None
     for reading in _until_the_end(reader):
         if (latest := (reading.status.written_at, reading.state)) != shown:
@@ -64,7 +66,7 @@ def _changes(reader: StatusReader) -> Iterator[Reading]:
             yield reading
 
 
-def _redraw_until_the_end(reader: StatusReader) -> None:
+def _redraw_until_the_end(reader: RunReader) -> None:
     console = Console()
     with Live(console=console, auto_refresh=False, screen=True) as live:
         for reading in _until_the_end(reader):
@@ -83,6 +85,10 @@ def _print_table(reading: Reading) -> None:
 
 
 def _print_json(reading: Reading) -> None:
+    print(json.dumps(_as_json(reading), allow_nan=False), flush=True)
+
+
+def _as_json(reading: Reading) -> dict[str, Any]:
     run = dataclasses.asdict(reading.status)
     stats = run.pop("stats")
     del run["history"]
@@ -91,4 +97,5 @@ def _print_json(reading: Reading) -> None:
         "run_dir": str(reading.run_dir),
         "seconds_since_written": reading.seconds_since_written,
     }
-    print(json.dumps(stats | {"run": run}, allow_nan=False), flush=True)
+    ranks = {"ranks": [each and _as_json(each) for each in reading.ranks]} if reading.ranks else {}
+    return {**stats, "run": run, **ranks}

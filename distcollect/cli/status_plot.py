@@ -25,7 +25,8 @@ def draw(reading: Reading) -> Figure:
     figure = figures.new(width=8, height=6)
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    status, history = reading.status, reading.status.history
+    status = reading.status
+    histories = [each.status.history for each in reading.ranks if each] or [status.history]
     length = status.written_at - status.started_at
     unit, unit_seconds = next((each for each in _UNITS.items() if length >= 3 * each[1]), ("seconds", 1))
 
@@ -34,22 +35,25 @@ def draw(reading: Reading) -> Figure:
 
     rate, lag, returns = figure.subplots(3, sharex=True)
     figure.suptitle(printable(f"{reading.run_dir.name} ({reading.state})"), parse_math=False)
-    corners = _rate_corners(history)
-    rate.plot([since_start(time) for time, _ in corners], [value for _, value in corners], drawstyle="steps-pre")
+    highest_rate, highest_lag = 0.0, 0
+    for history in histories:
+        corners = _rate_corners(history)
+        rate.plot([since_start(time) for time, _ in corners], [value for _, value in corners], drawstyle="steps-pre")
+        collecting = [sample for sample in history if sample.frames]
+        times, lags = [since_start(each.time) for each in collecting], [each.policy_lag for each in collecting]
+        marker = "." if len(collecting) < 50 else ""
+        lag.plot(times, lags, drawstyle="steps-pre", marker=marker)
+        means = [math.nan if sample.mean_return is None else sample.mean_return for sample in collecting]
+        returns.plot(times, means, marker=marker)
+        highest_rate, highest_lag = max([highest_rate, *(value for _, value in corners)]), max([highest_lag, *lags])
     rate.yaxis.set_major_formatter(EngFormatter(sep=""))
-    rate.set(ylabel="frames/s", ylim=(0, 1.1 * max((value for _, value in corners), default=1)))
-
-    collecting = [sample for sample in history if sample.frames]
-    times, lags = [since_start(sample.time) for sample in collecting], [sample.policy_lag for sample in collecting]
-    marker = "." if len(collecting) < 50 else ""
-    lag.plot(times, lags, drawstyle="steps-pre", marker=marker)
+    rate.set(ylabel="frames/s of each rank" if reading.ranks else "frames/s", ylim=(0, 1.1 * (highest_rate or 1)))
     lag.yaxis.set_major_locator(MaxNLocator(nbins=4, integer=True))
-    lag.set(ylabel="policy lag (versions)", ylim=(-0.2, max(lags, default=0) + 1))
-    means = [math.nan if sample.mean_return is None else sample.mean_return for sample in collecting]
-    returns.plot(times, means, marker=marker)
+    lag.set(ylabel="policy lag (versions)", ylim=(-0.2, highest_lag + 1))
     returns.set(ylabel="mean return", xlabel=f"{unit} since the start", xlim=(0, max(length, 1) / unit_seconds))
 
-    fault_times = [since_start(sample.time) for sample in history if sample.faults]
+    faults = [sample for history in histories for sample in history if sample.faults]
+    fault_times = [since_start(sample.time) for sample in faults]
     for axes in (rate, lag, returns):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.3)
@@ -59,7 +63,7 @@ def draw(reading: Reading) -> Figure:
             fault_times, 0, height, transform=axes.get_xaxis_transform(), color="tab:red", linewidth=1, clip_on=False
         )
     if fault_times:
-        label = f"a node or worker was lost ({sum(sample.faults for sample in history):,} in all)"
+        label = f"a node or worker was lost ({sum(sample.faults for sample in faults):,} in all)"
         figure.legend([marks], [label], loc="outside lower right", frameon=False)
     figure.align_ylabels()
     return figure

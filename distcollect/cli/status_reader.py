@@ -11,6 +11,7 @@ import os
 import re
 import time
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -44,6 +45,7 @@ class NodeRow:
     log: str | None
     restarts: int
     busy_seconds: BusySeconds
+    rank: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,7 @@ class ServerRow:
     mean_rows: float
     busy_share: float
     is_bottleneck: bool
+    rank: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +94,8 @@ class Reading:
     figures: Figures
     is_silent: bool
     seconds_since_written: float
+    #: If it joins several ranks: each one's own, or None if that cannot be read.
+    ranks: Sequence[Reading | None] = ()
 
     @property
     def state(self) -> str:
@@ -156,12 +161,17 @@ def _load(path: Path) -> tuple[Status, Figures]:
     try:
         content = json.loads(path.read_bytes())
         if (version := _parse(int, content["format_version"])) <= FORMAT_VERSION:
-            return _parse(Status, content), _parse(Figures, content["stats"])
+            return _parse(Status, content), parse_figures(content["stats"])
     except OSError as error:
         raise ValueError(f"cannot read {name} ({error.strerror})") from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise ValueError(f"{name} is damaged, or is not a status file of distcollect") from None
     raise ValueError(f"{name} has format {version}, and this distcollect reads up to {FORMAT_VERSION}: upgrade it")
+
+
+def parse_figures(stats: dict[str, Any]) -> Figures:
+    figures: Figures = _parse(Figures, stats)
+    return figures
 
 
 _field_types = functools.cache(typing.get_type_hints)

@@ -74,7 +74,7 @@ def _overview(reading: Reading) -> Table:
     rows = {
         "run": _text(reading.run_dir.name),
         "state": _text(reading.state, f"bold {_COLOURS.get(reading.state, '')}") + _text(_story(reading), "not bold"),
-        "learner": _text(f"process {status.pid} on {status.host}"),
+        **_learners(reading),
         **({"tasks": _text(_tasks(figures.tasks))} if figures.tasks else {}),
         "frames": _text(frames),
         "rate": _text(_rate(reading)),
@@ -92,6 +92,25 @@ def _overview(reading: Reading) -> Table:
     for name, text in rows.items():
         table.add_row(name, text)
     return table
+
+
+def _learners(reading: Reading) -> dict[str, Text]:
+    if not reading.ranks:
+        return {"learner": _text(_process(reading))}
+    ranks = list(enumerate(reading.ranks))
+    shown = dict(sorted(ranks, key=lambda item: item[1] is not None and item[1].state == "alive")[:_FEW_NODES])
+    lines = [
+        _text(f"{rank}: its folder cannot be read", "yellow")
+        if each is None
+        else _text(f"{rank}: ") + _text(each.state, _COLOURS.get(each.state, "")) + _text(f", {_process(each)}")
+        for rank, each in sorted(shown.items())
+    ]
+    more = [_text(f"and {len(ranks) - len(shown)} more")] if len(shown) < len(ranks) else []
+    return {"ranks": Text("\n").join(lines + more)}
+
+
+def _process(reading: Reading) -> str:
+    return f"process {reading.status.pid} on {reading.status.host}"
 
 
 def _tasks(tasks: TaskCounts) -> str:
@@ -158,7 +177,7 @@ def _bottleneck(reading: Reading) -> str:
 
 
 def _place(server: ServerRow) -> str:
-    return f"node {server.node}, {server.device}"
+    return ("" if server.rank is None else f"rank {server.rank}, ") + f"node {server.node}, {server.device}"
 
 
 def _servers(servers: list[ServerRow]) -> list[str]:
@@ -187,15 +206,17 @@ def _busy_seconds(busy: BusySeconds) -> str:
 def _nodes(reading: Reading, most_nodes: int | None, *, is_wide: bool) -> list[RenderableType]:
     nodes, recent = reading.figures.nodes, reading.status.recent
     rates = dict(enumerate(recent.node_frames_per_second if recent else []))
-    troubled_first = sorted(nodes, key=lambda node: (node.state == "running", -node.restarts))
-    shown = sorted(troubled_first[:most_nodes], key=lambda node: node.node)
+    troubled_first = sorted(enumerate(nodes), key=lambda item: (item[1].state == "running", -item[1].restarts))
+    shown = dict(sorted(troubled_first[:most_nodes]))
+    folders = [each.run_dir for each in reading.ranks if each] or [reading.run_dir]
     domains = {node.host.partition(".")[2] for node in nodes if node.host}
     domain = f".{domains.pop()}" if len(domains) == 1 else ""
-    log_pattern = _log_pattern(nodes, reading.run_dir)
-    has_reasons = any(node.queue_reason for node in shown)
+    log_pattern = _log_pattern(nodes, folders)
+    has_reasons = any(node.queue_reason for node in shown.values())
 
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    table.add_column("node", justify="right", no_wrap=True)
+    for name in ("rank", "node") if reading.ranks else ("node",):
+        table.add_column(name, justify="right", no_wrap=True)
     table.add_column("state", no_wrap=True)
     table.add_column("host (queue reason)" if has_reasons else "host", overflow="fold")
     table.add_column("job", overflow="fold")
@@ -205,38 +226,41 @@ def _nodes(reading: Reading, most_nodes: int | None, *, is_wide: bool) -> list[R
         table.add_column("env/policy/packing", justify="right", no_wrap=True)
     if log_pattern is None:
         table.add_column("log", overflow="fold")
-    for node in shown:
+    for place, node in shown.items():
         cells = [
             f"({node.queue_reason})" if node.queue_reason else (node.host or "-").removesuffix(domain),
             node.job_id or "-",
             "-" if node.seconds_left is None else _duration(node.seconds_left),
-            _number(rates[node.node]) if node.node in rates else "-",
+            _number(rates[place]) if place in rates else "-",
             str(node.restarts),
         ]
         if is_wide:
             cells.append(_busy_seconds(node.busy_seconds))
         if log_pattern is None:
-            cells.append(_log_name(node.log, reading.run_dir) if node.log else "-")
-        table.add_row(str(node.node), _text(node.state, _COLOURS.get(node.state, "")), *map(_text, cells))
+            cells.append(_log_name(node.log, folders) if node.log else "-")
+        numbers = (node.rank, node.node) if reading.ranks else (node.node,)
+        table.add_row(*map(str, numbers), _text(node.state, _COLOURS.get(node.state, "")), *map(_text, cells))
 
     notes = [f"{len(nodes) - len(shown)} more nodes are listed without --watch."] if len(shown) < len(nodes) else []
-    folder = _short_path(reading.run_dir)
-    notes.append(f"Logs are in {folder}" if log_pattern is None else f"Logs are {folder / log_pattern}")
+    owners = {f"Logs of rank {rank}": each.run_dir for rank, each in enumerate(reading.ranks) if each}
+    for logs, folder in list((owners or {"Logs": reading.run_dir}).items())[:_FEW_NODES]:
+        folder = _short_path(folder)
+        notes.append(f"{logs} are in {folder}" if log_pattern is None else f"{logs} are {folder / log_pattern}")
     return [table, *(_text(note, "dim") for note in notes)]
 
 
-def _log_name(log: str, run_dir: Path) -> str:
+def _log_name(log: str, folders: list[Path]) -> str:
     """The learner's host may know the run's folder by another path, so only the folder's name is compared."""
-    return log.rpartition(f"/{run_dir.name}/")[2]
+    return min((log.rpartition(f"/{folder.name}/")[2] for folder in folders), key=len)
 
 
-def _log_pattern(nodes: list[NodeRow], run_dir: Path) -> str | None:
+def _log_pattern(nodes: list[NodeRow], folders: list[Path]) -> str | None:
     """One name for all logs, if they have one form. That leaves the table's width to the hosts."""
     patterns: set[str | None] = set()
     for node in nodes:
         if node.log is None:
             continue
-        name = _log_name(node.log, run_dir)
+        name = _log_name(node.log, folders)
         if node.job_id and name.startswith(node.job_id):
             patterns.add(f"<job>{name.removeprefix(node.job_id)}")
         else:

@@ -93,6 +93,9 @@ class Status:
     stats: dict[str, Any]
     events: list[Entry]
     history: list[Sample]
+    rank: int = 0
+    #: With a process group: the folder of each rank, as seen from the one that holds this rank's.
+    rank_dirs: list[str] | None = None
 
 
 class History:
@@ -178,6 +181,10 @@ class ReportedRun(Protocol):
     total_frames: int | None
     has_started: bool
     failure: str | None
+    folders_of_ranks: list[Path | None]
+
+    @property
+    def rank(self) -> int: ...
 
     def stats(self) -> dict[str, Any]: ...
 
@@ -257,6 +264,8 @@ class StatusWriter:
             stats=stats,
             events=events[-_MOST_EVENTS:],
             history=self._history.samples,
+            rank=run.rank,
+            rank_dirs=[os.path.relpath(each, self._run_dir.parent) for each in run.folders_of_ranks if each] or None,
         )
 
     def _count_new_faults(self, events: list[Entry]) -> int:
