@@ -44,15 +44,20 @@ def test_examples_import_only_public_names():
 
 @pytest.mark.parametrize(
     "script",
-    ["action_chunks.py", "off_policy.py", "torchrun_ddp.py", "train_grpo.py", "train_ppo.py"]
+    ["action_chunks.py", "off_policy.py", "train_grpo.py", "train_impala.py", "train_ppo.py"]
     + [f"multi_nodes/{name}.py" for name in ("sync", "generic", "rpc", "delayed_dist", "delayed_rpc")],
 )
 def test_job_parameters_reach_sbatch(script, tmp_path, monkeypatch, request):
     """The example runs in this process, as far as an sbatch that refuses it."""
-    if script == "torchrun_ddp.py":
-        monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend: None)
-        monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
-        monkeypatch.setattr(torch.nn.parallel, "DistributedDataParallel", lambda net: net)
+    if script == "train_impala.py":
+        store, start = torch.distributed.HashStore(), torch.distributed.init_process_group
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(
+            torch.distributed, "init_process_group", functools.partial(start, store=store, rank=0, world_size=1)
+        )
+        monkeypatch.setenv("RANK", "0")
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        request.addfinalizer(torch.distributed.destroy_process_group)
     slurm, path = FakeSlurm(tmp_path / "bin"), ROOT / "examples" / script
     slurm.fails("sbatch", "not today")
     launcher = [] if script.startswith("multi") else ["--launcher", "submitit"]
@@ -150,13 +155,37 @@ def test_self_play(batches, games, lost):
     assert Path("self-play-run/0/learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-@short_and_long(("frames", "least"), (4096, 0), (51200, 40))
-def test_torchrun(frames, least):
+def impala(ranks, *flags):
     # In a network namespace of its own: torchrun's store listens on every interface.
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *torchrun]
-    environment = os.environ | {"PATH": SYSTEM_PATH, "GLOO_SOCKET_IFNAME": "lo"}
-    command += [ROOT / "examples/torchrun_ddp.py", f"--total_frames={frames}"]
-    output = subprocess.check_output(command, env=environment, text=True)
-    first, second = re.findall(r"mean return (.*), sum of weights (.*)", output)
-    assert first[1] == second[1] and first[0] != second[0] and float(first[0]) > least
+    environment = os.environ | {"PATH": SYSTEM_PATH, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.check_output([*command, ROOT / "examples/train_impala.py", *flags], env=environment, text=True)
+
+
+@pytest.mark.full
+def test_impala_resumes_on_another_number_of_ranks():
+    assert "frames: 2048\n" in impala(2, "--total_frames=2e3")
+    output = impala(1, "--total_frames=2.2e3")
+    assert "at frame 2048\n" in output and "frames: 2304\n" in output and final_return(output) > 0
+    assert torch.load("impala-run/CartPole-v1-0/checkpoint.pt")["scaler"]["statistics"]["count"] == 2304
+
+
+def test_impalas_learner_recomputes_what_its_workers_did():
+    example = runpy.run_path(str(ROOT / "examples/train_impala.py"))
+    agent = example["Agent"](4, 2)
+    envs = dc.SerialEnv(4, dc.GymEnv, {"name": "CartPole-v1", "categorical_action_encoding": True})
+    *_, batch = dc.SyncDataCollector(envs, agent, frames_per_batch=160, total_frames=320, seed=0)
+    logits, values, next_values = agent(batch, unroll=True)
+    log_prob = torch.distributions.Categorical(logits=logits).log_prob(batch["action"])
+    goes_on = ~batch["next", "done"][:, :-1, 0]
+    assert not goes_on.all()
+    torch.testing.assert_close(log_prob, batch["action_log_prob"])
+    torch.testing.assert_close(next_values[:, :-1][goes_on], values[:, 1:][goes_on])
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_impala_solves_cartpole_on_two_ranks(seed):
+    assert final_return(impala(2, f"--seed={seed}")) >= 475

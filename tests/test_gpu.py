@@ -5,12 +5,15 @@ import time
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import distcollect as dc
-from tests.episode_fakes import column
+from tests.episode_fakes import Dice, column
 from tests.fakes import Const, Count
 from tests.helpers import collect, collector, episode_collector, python, values
 from tests.process.test_devices import Wide
+from tests.ranks import on_ranks, world
 from tests.served_fakes import Drift, Pilot, assert_plain_episodes, tasks
 
 pytestmark = [
@@ -193,3 +196,25 @@ def test_brax_on_a_gpu():
         "dist-sync", lambda: dc.BraxEnv("fast", batch_size=(2,), device="cuda", episode_length=3), frames=12
     )
     assert values(batch, "next", "truncated") == [0, 0, 1] * 8
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+def test_a_run_over_an_nccl_group(wrapper):
+    def run(rank):
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        net, norm = torch.nn.Linear(3, 1).cuda(), dc.RunningNorm(3).cuda()
+        policy = DistributedDataParallel(net) if wrapper == "DDP" else fully_shard(net)
+        optimizer, task_ids = torch.optim.SGD(policy.parameters(), 0.01), []
+        options = {"episodes": 2, "tasks": [{}] * 8, "traj_format": "cat", "storing_device": "cuda", **world()}
+        with episode_collector("always-sync", [Dice], policy, **options) as running:
+            for batch in running:
+                actions = policy(batch["observation"])
+                torch.testing.assert_close(actions.detach(), batch["action"], rtol=1e-2, atol=1e-2)
+                actions.sum().backward()
+                optimizer.step()
+                norm.update(batch["observation"], **world())
+                task_ids += batch["collector", "task_id"].unique().tolist()
+            assert norm.count == running.stats()["frames"]
+        return task_ids
+
+    assert on_ranks(2, run, backend="nccl") == [[0, 1, 4, 5], [2, 3, 6, 7]]

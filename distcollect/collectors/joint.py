@@ -23,6 +23,7 @@ from distcollect.batches.assembly import LaidOut
 from distcollect.batches.base import Progress
 from distcollect.batches.tasks import count_tasks
 from distcollect.collectors.plan import Plan
+from distcollect.compat.distributed import timeout_of
 from distcollect.learner import checkpoint
 from distcollect.learner.ranks import Ranks, require_same
 from distcollect.learner.run import PAUSE_SECONDS, OutOfTasks, Run, Signalled, TimedOut
@@ -111,6 +112,8 @@ class JointRun(Run):
     def __init__(self, *, ranks: Ranks, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._ranks = ranks
+        # That wait is outside the group, where ranks that have their nodes may be waiting in it already.
+        self._configure_by = time.monotonic() + timeout_of(self._options.process_group).total_seconds() / 2
 
     def share(self, call: str, work: Callable[[], T]) -> list[T]:
         return self._ranks.share(call, work)

@@ -1,4 +1,4 @@
-"""torch.distributed's groups and its RPC agent, made without a default group."""
+"""torch.distributed's groups and its RPC agent, made without a default group, and the user's own group."""
 
 from __future__ import annotations
 
@@ -48,6 +48,13 @@ def nccl_group(store: dist.Store, *, rank: int, timeout: timedelta) -> Any:
     options = nccl_options(timeout=timeout)
     with private_api("torch", "the NCCL link"):
         return _distributed.ProcessGroupNCCL(store, rank, 2, options)
+
+
+def timeout_of(group: Any) -> timedelta:
+    """How long a collective call may wait in the user's group."""
+    with private_api("torch", "process_group"):
+        timeouts: list[timedelta] = [group._get_backend(device).options._timeout for device in group._device_types]
+        return min(timeouts)
 
 
 def rpc_is_in_use() -> bool:

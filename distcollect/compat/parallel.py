@@ -58,7 +58,9 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     sharded: Any = tensor
     with torch.inference_mode(False), torch.no_grad():  # gloo's threads cannot write into inference tensors
-        gathered: torch.Tensor = sharded.to(sharded.device_mesh.device_type).full_tensor()  # it may be offloaded
+        if sharded.device.type != sharded.device_mesh.device_type:  # it is offloaded to the CPU
+            sharded = sharded.to(sharded.device_mesh.device_type)
+        gathered: torch.Tensor = sharded.full_tensor()
         return gathered
 
 

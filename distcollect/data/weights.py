@@ -86,7 +86,7 @@ class TensorStore:
         for name, (tensor, form) in supplied.items():
             candidates = dict.fromkeys(each[name] for each in earlier if name in each)
             if not _lies_as_stored(tensor, form):
-                data = self._converted(name, whole(tensor.detach()), form)
+                data = self._converted(name, whole(tensor).detach(), form)
                 equal = _find_equal(candidates, form, address=data.ctypes.data, size=len(data))
                 snapshot[name] = equal or StoredTensor(form=form, data=data)
             elif equal := _find_equal(candidates, form, address=tensor.data_ptr(), size=tensor.nbytes):

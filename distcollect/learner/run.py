@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import threading
@@ -85,6 +86,8 @@ class Run:
         #: Whether a batch has been asked for.
         self.has_started = False
         self._has_enough_nodes = False
+        #: After this time `configure_env` no longer waits for the first nodes. They get the call when they join.
+        self._configure_by = math.inf
         #: One line on the exception that ended the run, if one did.
         self.failure: str | None = None
         #: What is to be closed after the workers have ended.
@@ -230,7 +233,7 @@ class Run:
         call = EnvCall.of((method, args, kwargs), what=what, lasts=lasts)
         with self._or_close():
             if not self._has_enough_nodes:
-                self._engine.wait_for_nodes(self._min_nodes)
+                self._engine.wait_for_nodes(self._min_nodes, deadline=self._configure_by if lasts else math.inf)
             replies = self._engine.call(setting_name(method, args, kwargs), call, lasts=lasts)
         for reply in replies:
             self._calls.raise_if_failed(f"{what}({method!r})", reply)

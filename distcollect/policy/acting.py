@@ -272,6 +272,6 @@ class PolicyFactory:
             acting = built.private_copy(script=holdings.parts)
             for tensor, original in zip(acting.tensors().values(), built.tensors().values(), strict=True):
                 if not original.is_meta and tensor is not original:
-                    overwrite(tensor, whole(original.detach()), original.device)
+                    overwrite(tensor, whole(original).detach(), original.device)
         acting.shares_with(script.parts)
         return acting, BuiltPolicy.of(holdings)

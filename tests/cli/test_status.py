@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from distcollect.report.status import Recent, Sample, Status, write
 from distcollect.util import private_folder
 from tests.fakes import Count
 from tests.helpers import collector, until
+from tests.ranks import on_ranks, world
 from tests.served_fakes import Drift, Pilot
 
 RUN = "logs/ppo-20260301-120000-k3x9_a1b"
@@ -281,3 +283,36 @@ def test_a_plot_without_matplotlib_names_the_install_command(capsys, monkeypatch
     write_run()
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "pip install matplotlib" in refusal(capsys, RUN, "--plot", "run.png")
+
+
+def test_the_ranks_of_a_run_are_shown_together(capsys):
+    def run(rank):
+        with collector("dist-sync", [Count] * (1 + rank), frames=6 // (1 + rank), batches=4, **world()) as running:
+            list(running)
+        return running.run_dir
+
+    folders = on_ranks(2, run)
+    capsys.readouterr()
+    out = show(capsys, "--plot", "run.png")
+    assert "24 of 24 (100%)" in out and "1: finished, process" in out and all(each.name in out for each in folders)
+    assert re.findall(r"(?m)^ +(\d) +(\d) +stopped", out) == [("0", "0"), ("1", "0"), ("1", "1")]
+    shown = json.loads(show(capsys, str(folders[1]), "--json"))
+    assert (shown["frames"], shown["episodes"], shown["episode_returns"]) == (24, 8, [3] * 8)
+    assert [(each["rank"], each["frames"]) for each in shown["nodes"]] == [(0, 12), (1, 6), (1, 6)]
+    assert shown["frames_per_second"] == sum(each["frames_per_second"] for each in shown["ranks"])
+
+    shutil.rmtree(folders[0])
+    assert "0: its folder cannot be read" in show(capsys)
+
+
+def test_a_run_of_ranks_has_the_first_failure_or_else_its_silent_rank(capsys):
+    names = [f"{RUN}{rank}" for rank in range(3)]
+    common = {"rank_dirs": [Path(name).name for name in names]}
+    write_run(names[0], rank=0, **common, events=[Entry(time=time.time(), kind="loss", text="node 1 was lost")])
+    write_run(names[1], rank=1, **common, recent=None)
+    write_run(names[2], rank=2, **common, age=1e6)
+    out = show(capsys, names[0])
+    assert re.search(r"state +silent", out) and "4,800 frames/s lately" in out and "rank 0: node 1 was lost" in out
+    write_run(names[0], rank=0, **common, state="failed", failure="WorkerError: rank 1 failed in next(): it broke")
+    write_run(names[1], rank=1, **common, state="failed", failure="WorkerError: it broke")
+    assert re.search(r"state +failed .*: on rank 1, WorkerError: it broke", show(capsys, names[2]))

@@ -14,8 +14,10 @@ from torch import nn
 
 import distcollect as dc
 from distcollect.learner import normalisers
+from tests.episode_fakes import Dice
 from tests.fakes import Count
 from tests.helpers import collector, sampled, values
+from tests.ranks import on_ranks, world
 
 MASK = ("collector", "mask")
 
@@ -298,3 +300,34 @@ def test_whole_episodes_give_the_same_statistics_padded_as_end_to_end():
         assert norm.count == running.stats()["frames"] and len(scaler.state_dict()["open_ids"]) == 0
         results.append([norm.state_dict(), scaler.state_dict()])
     assert_same_state(*results)
+
+
+def test_ranks_hold_the_statistics_of_all_their_inputs_and_refuse_a_nan_together():
+    inputs = torch.randn(3, 2, 6, 4, generator=torch.Generator().manual_seed(0)).double() * 5 + 1e6
+    masks = torch.arange(6) < torch.tensor([[6, 2], [0, 5], [3, 0]])[..., None]
+
+    def run(rank):
+        norm = dc.RunningNorm(4)
+        for x, mask in zip(inputs[rank], masks[rank], strict=True):
+            norm.update(x, mask, **world())
+            with pytest.raises(ValueError, match="given a NaN"):
+                norm.update(x * (math.nan if rank == 1 else 1), **world())
+        return norm.mean.tolist(), norm.variance.tolist(), int(norm.count)
+
+    first, second, third = on_ranks(3, run)
+    variance, mean = torch.var_mean(inputs[masks], 0, correction=0)
+    assert first == second == third and first[2] == 16
+    assert first[0] == pytest.approx(mean.tolist(), rel=1e-12) and first[1] == pytest.approx(
+        variance.tolist(), rel=1e-8
+    )
+
+
+def test_ranks_scale_their_rewards_as_a_single_learner_would():
+    def run(episodes, **options):
+        scaler = dc.RewardScaler(0.9, **options)
+        with dc.SyncDataCollector(Dice, trajs_per_batch=episodes, tasks=[{}] * 8, seed=0, **options) as running:
+            return [scaler(batch)[batch["collector", "mask"]] for batch in running]
+
+    for single, *parts in zip(run(6), *on_ranks(2, lambda rank: run(3, **world())), strict=True):
+        torch.testing.assert_close(torch.cat(parts), single)
+    assert len(parts[1]) == 0
