@@ -1,8 +1,8 @@
 """Makes one run of the collectors of a process group. Each rank has an engine and nodes of its own.
 
-The ranks meet three times for each batch: to check that they stand at the same place, to learn whether all have their
-part, and to count it. A rank that lacks its part comes to the second meeting all the same, every fifth of a second.
-So no wait for nodes is a wait in the group, and a signal, a timeout or an error on one rank soon reaches all.
+The ranks meet twice for each batch: to learn whether all have their part, and to count it. A rank that lacks its part
+comes to the first meeting all the same, every fifth of a second. So no wait for nodes is a wait in the group, and a
+signal, a timeout or an error on one rank soon reaches all.
 """
 
 from __future__ import annotations
@@ -85,14 +85,16 @@ def _common_arguments(arguments: Mapping[str, Any], plan: Plan) -> dict[str, Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Waited:
-    """How one rank's wait for its part of a batch stands."""
+class _Standing:
+    """How one rank's part of the next batch stands."""
 
-    #: What it is waiting for, or None if it has its part.
-    awaited: str | None
+    #: What must be equal on all ranks, by its name in the error.
+    place: dict[str, Any]
+    is_full: bool
+    #: Whether it is full with no episode in it.
+    is_empty: bool
     is_signalled: bool
     is_late: bool
-    is_empty: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,43 +124,45 @@ class JointRun(Run):
         if self.failure is not None:  # which the other ranks have heard of
             self._engine.raise_if_ended()
         with self._or_close():
-            places, signals = zip(*self.share("next()", lambda: self._begin_together(is_signalled)), strict=True)
-            require_same(places)
-            if self.is_finished():
-                raise OutOfTasks
-            if any(signals):
-                raise Signalled
+            # A push gathers sharded weights, so no rank may begin one unless all get that far.
+            asks = not self.versions.are_sharded
             while True:
-                waits = self.share("next()", lambda: self._wait_a_moment(deadline, is_signalled))
+                stand = functools.partial(self._stand, asks=asks, deadline=deadline, is_signalled=is_signalled)
+                standings = self.share("next()", stand)
                 self._statistics.end_wait()
-                awaited = [f"on rank {rank}, {each.awaited}" for rank, each in enumerate(waits) if each.awaited]
-                if any(each.is_signalled for each in waits):
+                require_same([each.place for each in standings])
+                if self.is_finished():
+                    raise OutOfTasks
+                if any(each.is_signalled for each in standings):
                     raise Signalled
-                if not awaited:
-                    return self._finish_together(is_any_empty=any(each.is_empty for each in waits))
-                if any(each.is_late for each in waits):
-                    raise TimedOut("; ".join(awaited))
+                if all(each.is_full for each in standings):
+                    return self._finish_together(is_any_empty=any(each.is_empty for each in standings))
+                if asks and any(each.is_late for each in standings):
+                    waits = enumerate(self.share("next()", self._engine.describe_wait))
+                    raise TimedOut("; ".join(f"on rank {n}, {text}" for n, text in waits if not standings[n].is_full))
+                asks = True
 
-    def _begin_together(self, is_signalled: Callable[[], bool] | None) -> tuple[dict[str, Any], bool]:
-        """All that can fail on one rank before a push comes here, since a push may gather sharded weights."""
+    def _stand(self, *, asks: bool, deadline: float, is_signalled: Callable[[], bool] | None) -> _Standing:
+        """If it `asks` for this rank's part, it waits a moment for it."""
         self._begin()
-        place = {
-            "the seed": self.seed,
-            "the number of frames so far": self.progress.frames,
-            "tasks": self._batches.identify_tasks(),
-            "calling requeue_on_signal": is_signalled is not None,
-        }
-        return place, is_signalled is not None and is_signalled()
-
-    def _wait_a_moment(self, deadline: float, is_signalled: Callable[[], bool] | None) -> _Waited:
-        buffer = self._wait(deadline=min(deadline, time.monotonic() + PAUSE_SECONDS))
+        buffer, signalled = None, is_signalled or (lambda: False)
+        if asks and not self.is_finished():
+            self.versions.choose(self.progress.batches)  # even with a signal, which the others may not have had
+            if not signalled():
+                buffer = self._wait(deadline=min(deadline, time.monotonic() + PAUSE_SECONDS))
         if self._has_enough_nodes:
             self._statistics.begin_wait()  # for the other ranks
-        return _Waited(
-            awaited=self._engine.describe_wait() if buffer is None else None,
-            is_signalled=is_signalled is not None and is_signalled(),
-            is_late=time.monotonic() >= deadline,
+        return _Standing(
+            place={
+                "the seed": self.seed,
+                "the number of frames so far": self.progress.frames,
+                "tasks": self._batches.identify_tasks(),
+                "calling requeue_on_signal": is_signalled is not None,
+            },
+            is_full=buffer is not None,
             is_empty=buffer is not None and not buffer.sources,
+            is_signalled=signalled(),
+            is_late=time.monotonic() >= deadline,
         )
 
     def _finish_together(self, *, is_any_empty: bool) -> TensorDictBase:

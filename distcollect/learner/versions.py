@@ -70,6 +70,8 @@ class Versions:
         self._supply, self._rule = supply, rule
         #: Whether a version has nothing in it.
         self.are_empty = supply.is_empty
+        #: Whether an automatic push is a collective call.
+        self.are_sharded = supply.is_sharded
         #: Those of the learner's own tensors.
         self.forms = supply.forms
         self._store = TensorStore()

@@ -14,6 +14,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from distcollect.compat.parallel import is_sharded
 from distcollect.data import plain
 from distcollect.data.arrays import leaves
 from distcollect.data.weights import Form, Snapshot, Supplied, digest
@@ -223,6 +224,7 @@ class WeightSupply:
         self._source, self._built = source, built
         #: The forms of the learner's own tensors, as they were at the start.
         self.forms = {name: Form.of(tensor) for name, tensor in self._own_tensors().items()}
+        self.is_sharded = any(map(is_sharded, self._own_tensors().values()))
         self._required = [name for name, tensor in self._own_tensors().items() if not tensor.is_meta]
         if built is not None:
             built.check(self.forms, must_be_complete=False)

@@ -107,7 +107,9 @@ def test_the_ranks_batches_joined_are_a_single_learners(kind, count, tasks):
     def run(size, **options):
         given = {"tasks": iter(some_tasks(tasks)), "seed": 5, **options}
         with episode_collector(kind, four_cartpoles, Learner(), episodes=size, **given) as running:
-            batches = [(batch.exclude("name", ("next", "name")), batch["name"]) for batch in running]
+            batches = [
+                (batch.exclude("name", ("next", "name")), [row[0] for row in batch["name"] or ()]) for batch in running
+            ]
             return batches, [each["task_id"] for each in running.pop_episodes()], running.stats()["frames"]
 
     expected, _, frames = run(4 * count)
@@ -117,7 +119,7 @@ def test_the_ranks_batches_joined_are_a_single_learners(kind, count, tasks):
         for rank, (part, names) in enumerate(parts):
             own = range(tasks)[4 * (number * count + rank) :][:4]
             assert column(part, TASK_ID) == list(own) and part.names == whole.names
-            assert [row[0] for row in names or ()] == [f"task {n}" for n in own]
+            assert names == [f"task {n}" for n in own]
             forms = [{key: (v.shape[2:], v.dtype) for key, v in each.items(True, True)} for each in (part, whole)]
             assert forms[0] == forms[1]
         for joined, single in zip(real_steps(part for part, _ in parts), real_steps([whole]), strict=True):
@@ -317,11 +319,13 @@ def test_a_killed_rank_makes_the_others_raise_and_leaves_no_node():
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError, match=rf"rank {rank} lost another rank in next\(\)"):
             next(running)
+        Path(f"raised-{rank}").touch()  # each notices by itself, and not only when a neighbour exits
+        until(lambda: len(list(Path().glob("raised-*"))) == 3)
         until(lambda: not any(alive(int(path.read_text())) for path in Path().glob("node-*")))
         return "raised"
 
-    first, killed, third = on_ranks(3, run, timeout=1000)
-    assert first == third == "raised" and killed.startswith("killed by signal 9")
+    first, killed, *others = on_ranks(4, run, timeout=1000)
+    assert [first, *others] == ["raised"] * 3 and killed.startswith("killed by signal 9")
 
 
 def held_up_until_go(rank):

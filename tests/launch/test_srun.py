@@ -22,6 +22,15 @@ def test_steps_keep_off_hosts_but_never_the_last(tmp_path, avoid, hosts):
         assert "".join(status.host for status in launcher.poll(jobs).values()) == hosts
 
 
+def test_the_ranks_of_a_run_take_the_hosts_in_turn_and_their_own_last(tmp_path):
+    hosts = []
+    for rank in range(3):
+        with contextlib.closing(SrunLauncher(tmp_path, node_parameters(1))) as launcher:
+            launcher.share_hosts(rank=rank, learner_hosts=["a", "a", "b"])
+            hosts += [status.host for status in launcher.poll(launcher.start(None, [0], 0)).values()]
+    assert hosts == ["c", "b", "a"] and launcher.neighbours(2) == 2
+
+
 def test_a_step_gets_no_token_and_nothing_that_would_narrow_it(fake_slurm, tmp_path, monkeypatch):
     names = "SLURM_JWT SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_EXACT SLURM_EXPORT_ENV"
     for name in [*names.split(), "SLURM_CONF"]:

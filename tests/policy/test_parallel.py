@@ -203,6 +203,20 @@ def test_automatic_pushes_a_checkpoint_a_server_and_an_evaluator_gather_one_tens
     on_ranks(3, run)
 
 
+def test_a_rank_that_has_failed_does_not_leave_the_others_gathering():
+    def run(rank):
+        with collector(
+            "multi-sync", [Dice], sharded_net(), frames=4, update_after_each_batch=True, **world()
+        ) as running:
+            next(running)
+            if rank:
+                running.shutdown()
+            with pytest.raises(RuntimeError, match="the collector has been shut down"):
+                next(running)
+
+    on_ranks(2, run)
+
+
 def test_the_copies_that_a_forward_pass_leaves_in_less_precision_are_not_pushed():
     def run(rank):
         net = sharded_net(mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
