@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 @pytest.fixture(autouse=True)
 def _undo_what_the_pages_set():
     handler = signal.getsignal(signal.SIGUSR1)
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         yield
     signal.signal(signal.SIGUSR1, handler)
 

@@ -228,7 +228,7 @@ class CollectOptions(Options):
     seed: int | None = option(
         None,
         _none_or(_at_least(0)),
-        "Seeds every env and the policy's sampling, differently on each rank of torch's default process group. "
+        "Seeds every env and the policy's sampling, and gives each rank other data, so pass the same on all. "
         "None draws a fresh seed.",
     )
     max_frames_per_traj: int | None = option(

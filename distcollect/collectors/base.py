@@ -69,7 +69,7 @@ class BaseCollector:
         Args:
             timeout: After this many seconds, raise `TimeoutError` and leave the collector running. The next call gets
                 that same batch, and pushes made meanwhile go to the one after it. The wait for nodes counts too. The
-                in-process collector ignores it.
+                in-process collector ignores it. With a `process_group`, all ranks raise once one's time is up.
         """
         seconds = checks.timeout(timeout)
         try:
@@ -133,7 +133,8 @@ class BaseCollector:
 
         Weights that you pass take the place of that batch's automatic push. The state dict of a module fits the same
         module under `torch.compile`, and the reverse. Sparse, nested, quantized and strided tensors are all pushed, and
-        one on the meta device gets values only from a push that has them.
+        one on the meta device gets values only from a push that has them. A module may be inside DDP. Sharded tensors are
+        gathered, so all their ranks must push them.
 
         With a `policy_factory`, names and shapes can be checked only once a worker has joined, so an earlier misfit
         ends the run at the next batch. A push that is not strict may name any tensor of the built policy. If `policy`
@@ -172,7 +173,8 @@ class BaseCollector:
     def state_dict(self) -> dict[str, Any]:
         """What a new collector needs to go on from the last delivered batch. Envs are not saved.
 
-        That holds during a wait for a batch too, as in a signal handler, and after `shutdown`.
+        That holds during a wait for a batch too, as in a signal handler, and after `shutdown`. With a `process_group` it
+        is the whole run's, and the call is collective only if the policy is sharded.
         """
         return self._run.state()
 
@@ -181,11 +183,11 @@ class BaseCollector:
 
         The saved plain values and modes apply too, and the saved seed replaces `seed`. A finished warm-up is skipped,
         and whole episodes go on with the next task. If a delivered task has changed, that is an error where `tasks`
-        has a length, and a warning otherwise. A checkpoint is refused if its weights do not fit, if whole batches
-        cannot lead from it to `total_frames`, or if its format is newer than 3.
+        has a length, and a warning otherwise. A checkpoint is refused if its weights do not fit, if its format is newer
+        than 3, or if there is no `process_group` and whole batches cannot lead from it to `total_frames`.
 
         Args:
-            state_dict: What `state_dict()` returned, from a collector of any class and with any number of nodes.
+            state_dict: What `state_dict()` returned, from a collector of any class and with any number of nodes or ranks.
         """
         self._require_unstarted("load_state_dict")
         self._run.load(state_dict)
@@ -194,7 +196,8 @@ class BaseCollector:
         """Let the script outlive its own job's time limit.
 
         After the signal, as soon as the script is in `next()`, the collector calls `save()`, shuts down, requeues this
-        SLURM job and exits. Outside a job it saves and exits. Call this from the main thread.
+        SLURM job and exits. Outside a job it saves and exits. Call this from the main thread. With a `process_group`,
+        call it on every rank: a signal to any of them has all save, and then the job is requeued once.
 
         If the last batch has been delivered, the loop simply ends. The handler stays after the run, so a late signal
         does not kill a script that is writing its results.
@@ -261,7 +264,7 @@ class BaseCollector:
         """Figures about the run so far.
 
         Returns:
-            frames: Those delivered, before a resume too.
+            frames: Those delivered, before a resume too. With a `process_group`, this and `episodes` count all ranks.
             frames_per_second: From the first credit to the latest batch, so without the queue and the start-up.
             bytes_received: From all nodes, after compression.
             wait_seconds: The time that the learner has spent waiting for batches.
