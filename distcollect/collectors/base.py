@@ -133,8 +133,8 @@ class BaseCollector:
 
         Weights that you pass take the place of that batch's automatic push. The state dict of a module fits the same
         module under `torch.compile`, and the reverse. Sparse, nested, quantized and strided tensors are all pushed, and
-        one on the meta device gets values only from a push that has them. A module may be inside DDP. Sharded tensors are
-        gathered, so all their ranks must push them.
+        one on the meta device gets values only from a push that has them. A module may be inside DDP. Sharded tensors
+        are gathered, so all their ranks must push them.
 
         With a `policy_factory`, names and shapes can be checked only once a worker has joined, so an earlier misfit
         ends the run at the next batch. A push that is not strict may name any tensor of the built policy. If `policy`
@@ -173,8 +173,8 @@ class BaseCollector:
     def state_dict(self) -> dict[str, Any]:
         """What a new collector needs to go on from the last delivered batch. Envs are not saved.
 
-        That holds during a wait for a batch too, as in a signal handler, and after `shutdown`. With a `process_group` it
-        is the whole run's, and the call is collective only if the policy is sharded.
+        That holds during a wait for a batch too, as in a signal handler, and after `shutdown`. With a `process_group`
+        it is the whole run's, and the call is collective only if the policy is sharded.
         """
         return self._run.state()
 
@@ -187,7 +187,7 @@ class BaseCollector:
         than 3, or if there is no `process_group` and whole batches cannot lead from it to `total_frames`.
 
         Args:
-            state_dict: What `state_dict()` returned, from a collector of any class and with any number of nodes or ranks.
+            state_dict: What `state_dict()` returned, from any class of collector and any number of nodes or ranks.
         """
         self._require_unstarted("load_state_dict")
         self._run.load(state_dict)
