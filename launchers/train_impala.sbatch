@@ -4,6 +4,7 @@
 # Submit it from the project's folder, or change the paths below. Arguments go to the Python script.
 #
 # It starts a rank for each GPU that the job has on a host, as with `sbatch --gpus-per-node=4`, or else one.
+# If a host's name stands for 127.0.1.1 there, name the network for torch, as in `export GLOO_SOCKET_IFNAME=eth0`.
 # The signal has no `B:`, so SLURM sends it to the ranks rather than to this shell.
 #SBATCH --job-name=impala
 #SBATCH --nodes=2

@@ -144,12 +144,12 @@ class JointRun(Run):
 
     def _stand(self, *, asks: bool, deadline: float, is_signalled: Callable[[], bool] | None) -> _Standing:
         """If it `asks` for this rank's part, it waits a moment for it."""
+        if asks and self.versions.are_sharded:  # before anything that may go another way on this rank
+            self.versions.choose(self.progress.batches)
         self._begin()
         buffer, signalled = None, is_signalled or (lambda: False)
-        if asks and not self.is_finished():
-            self.versions.choose(self.progress.batches)  # even with a signal, which the others may not have had
-            if not signalled():
-                buffer = self._wait(deadline=min(deadline, time.monotonic() + PAUSE_SECONDS))
+        if asks and not self.is_finished() and not signalled():
+            buffer = self._wait(deadline=min(deadline, time.monotonic() + PAUSE_SECONDS))
         if self._has_enough_nodes:
             self._statistics.begin_wait()  # for the other ranks
         return _Standing(

@@ -53,7 +53,9 @@ def nccl_group(store: dist.Store, *, rank: int, timeout: timedelta) -> Any:
 def timeout_of(group: Any) -> timedelta:
     """How long a collective call may wait in the user's group."""
     with private_api("torch", "process_group"):
-        timeouts: list[timedelta] = [group._get_backend(device).options._timeout for device in group._device_types]
+        backends = map(group._get_backend, group._device_types)
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each.
+        timeouts: list[timedelta] = [getattr(each, "wrapped_pg", each).options._timeout for each in backends]
         return min(timeouts)
 
 

@@ -88,6 +88,17 @@ def test_without_handover_a_node_is_replaced_before_its_time_limit(caplog):
     assert "SLURM warned of its time limit" in caplog.text
 
 
+def test_slurms_own_signal_reaches_the_ranks_of_a_job_on_two_hosts(lab):
+    log = Path("train.log").absolute()
+    Path("examples").symlink_to(ROOT / "examples")
+    options = ["--parsable", f"--output={log}", "--time=2", f"--nodelist={NODES[0]},{NODES[1]}"]
+    id = lab.run("sbatch", *options, ROOT / "launchers/train_impala.sbatch", "--slurm", "hold=true").strip()
+    until(lambda: "Restarts=1 " in lab.run("scontrol", "show", "job", id), 150)
+    lab.run("scancel", id)
+    assert "saved the run after SIGUSR1" in log.read_text()
+    assert torch.load("impala-run/CartPole-v1-0/checkpoint.pt")["collector"]["frames"] == 0
+
+
 def test_training_saves_and_requeues_itself_whenever_the_signal_comes(lab):
     def saves():
         return log.read_text().count("saved the run after SIGUSR1") if log.exists() else 0

@@ -158,6 +158,15 @@ def test_a_subgroup_is_a_run_of_its_own_and_a_fresh_seed_is_common():
     assert seed == its_seed
 
 
+def test_a_group_that_checks_each_collective_call_finds_them_alike():
+    def run(rank):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        with episode_collector("in-process", Wordy, episodes=1, tasks=[{}], process_group=dist.new_group()) as running:
+            return [len(batch) for batch in running]
+
+    assert on_ranks(2, run) == [[1], [0]]
+
+
 def test_what_is_no_group_is_refused():
     with pytest.raises(TypeError, match="process_group must be a process group, such as .* not 'gloo'"):
         collector("in-process", Count, frames=1, process_group="gloo")
