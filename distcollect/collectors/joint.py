@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from distcollect.batches.tasks import count_tasks
 from distcollect.collectors.plan import Plan
 from distcollect.compat.distributed import timeout_of
 from distcollect.learner import checkpoint
-from distcollect.learner.ranks import Ranks, require_same
+from distcollect.learner.ranks import Ranks
 from distcollect.learner.run import PAUSE_SECONDS, OutOfTasks, Run, Signalled, TimedOut
 from distcollect.policy.networks import uncompiled
 
@@ -35,6 +35,11 @@ _COMMON = (
     *("frames_per_batch", "trajs_per_batch", "traj_format", "total_frames", "init_random_frames", "seed"),
     *("max_frames_per_traj", "reset_at_each_iter", "split_trajs", "exclude_keys", "exploration_type", "action_chunk"),
 )
+_ADVICE = {
+    "seed": "pass the same on all, and each rank gets other data",
+    "tasks": "pass all tasks on every rank, and seed any shuffling",
+    "the policy's version": "push on every rank, before the same batches",
+}
 
 
 def start_jointly(arguments: Mapping[str, Any], make_plan: Callable[[Mapping[str, Any]], Plan]) -> tuple[Plan, Run]:
@@ -47,7 +52,7 @@ def start_jointly(arguments: Mapping[str, Any], make_plan: Callable[[Mapping[str
         return _common_arguments(arguments, plan), plan.fresh_seed, os.environ.get("SLURMD_NODENAME")
 
     common, seeds, hosts = zip(*ranks.share("the constructor", propose), strict=True)
-    require_same(common)
+    _require_same(common)
     assert plan is not None
     make_run = functools.partial(JointRun, ranks=ranks)
     agreed = replace(plan, rank=ranks.rank, learner_hosts=hosts, fresh_seed=seeds[0], make_run=make_run)
@@ -60,7 +65,7 @@ def start_jointly(arguments: Mapping[str, Any], make_plan: Callable[[Mapping[str
 
     try:
         policies, folders = zip(*ranks.share("the constructor", start), strict=True)
-        require_same(policies)
+        _require_same(policies)
     except BaseException as error:
         if run is not None:
             run.close(error)
@@ -68,6 +73,17 @@ def start_jointly(arguments: Mapping[str, Any], make_plan: Callable[[Mapping[str
     assert run is not None
     run.folders_of_ranks = list(folders)
     return agreed, run
+
+
+def _require_same(values: Sequence[Mapping[str, Any]]) -> None:
+    """Raise a `ValueError` for the first entry in which a rank differs from rank 0."""
+    for name, first in values[0].items():
+        for rank, its in enumerate(values):
+            if its[name] != first:
+                raise ValueError(
+                    f"the ranks of process_group must agree on {name}, but rank 0 has {first} and rank {rank} has "
+                    f"{its[name]}" + (f": {_ADVICE[name]}" if name in _ADVICE else "")
+                )
 
 
 def _common_arguments(arguments: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
@@ -103,6 +119,7 @@ class _Counted:
 
     #: As if the run had only this part.
     progress: Progress
+    version: int
     env_statistics: Mapping[Any, Any]
     #: The part without its steps, if another rank has none to tell the keys and shapes by.
     emptied: LaidOut | None
@@ -130,7 +147,7 @@ class JointRun(Run):
                 stand = functools.partial(self._stand, asks=asks, deadline=deadline, is_signalled=is_signalled)
                 standings = self.share("next()", stand)
                 self._statistics.end_wait()
-                require_same([each.place for each in standings])
+                _require_same([each.place for each in standings])
                 if self.is_finished():
                     raise OutOfTasks
                 if any(each.is_signalled for each in standings):
@@ -172,9 +189,15 @@ class JointRun(Run):
             nonlocal own
             own = self._finish()
             emptied = own.emptied() if is_any_empty and own is not None else None
-            return _Counted(progress=self._collected, env_statistics=self._env_statistics.own(), emptied=emptied)
+            return _Counted(
+                progress=self._collected,
+                version=self.versions.number,
+                env_statistics=self._env_statistics.own(),
+                emptied=emptied,
+            )
 
         parts = self.share("next()", count)
+        _require_same([{"the policy's version": each.version} for each in parts])
         self._log.episodes = before.episodes + sum(each.progress.episodes - before.episodes for each in parts)
         self._collected = replace(
             parts[0].progress,
@@ -187,11 +210,18 @@ class JointRun(Run):
         assert laid_out is not None
         return laid_out.to_batch(self._storing_device)
 
+    def deliver(self, batch: TensorDictBase) -> Any:
+        if self._options.postproc is None:
+            return super().deliver(batch)
+        results = []
+        self.share("postproc", lambda: results.append(Run.deliver(self, batch)))
+        return results[0]
+
     def load(self, state_dict: Mapping[str, Any]) -> None:
         def identify() -> dict[str, str]:
             state = checkpoint.validated(state_dict)
             mark = checksums.checksum([state[name] for name in ("entropy", "generation", *vars(self.progress))])
-            return {"state_dict": f"checkpoint {mark:08x}, at frame {state['frames']},"}
+            return {"state_dict": f"checkpoint {mark:08x} of frame {state['frames']}"}
 
-        require_same(self.share("load_state_dict()", identify))
+        _require_same(self.share("load_state_dict()", identify))
         self.share("load_state_dict()", functools.partial(super().load, state_dict))

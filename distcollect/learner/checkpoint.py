@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,6 +32,14 @@ _FIELDS: dict[str, type] = {
     "env_configuration": Mapping,
     "env_statistics": Mapping,  # by node, worker there, and rank unless 0: what normalising wrappers have learnt
 }
+#: These mappings are stored as tuples of pairs. `torch.distributed.checkpoint` loads a tuple whole, but of a mapping
+#: only the keys that a new collector's has. The weights stay a mapping, and "weight_names" tells whether it is whole.
+_IN_PAIRS = ("policy_values", "env_configuration", "env_statistics")
+
+
+def stored(fields: Mapping[str, Any]) -> dict[str, Any]:
+    pairs = {name: tuple(fields[name].items()) for name in _IN_PAIRS}
+    return {"format_version": FORMAT_VERSION, **fields, **pairs, "weight_names": tuple(fields["policy_weights"])}
 
 
 def _from_format_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -57,11 +66,20 @@ def validated(state: Any) -> dict[str, Any]:
             f"the checkpoint has format version {state['format_version']!r}, and this release reads "
             f"versions 1 to {FORMAT_VERSION}: upgrade distcollect"
         )
+    state = dict(state)
     for name, kind in _FIELDS.items():
+        if name in _IN_PAIRS:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                state[name] = dict(state[name])
         value = state.get(name)
         if not isinstance(value, kind) or (kind in (int, str) and not str(value).isdecimal()):
             raise ValueError(f"the checkpoint is damaged: its {name!r} is {value!r}")
     for name, call in state["env_configuration"].items():
         if not (call.dtype is torch.uint8 if isinstance(call, torch.Tensor) else type(call) is tuple):
             raise ValueError(f"the checkpoint is damaged: its call of configure_env({name!r}) is {call!r}")
-    return dict(state)
+    if missing := [name for name in state.get("weight_names", ()) if name not in state["policy_weights"]]:
+        raise ValueError(
+            f"the checkpoint has lost {len(missing)} of its weights, such as {missing[0]!r}. "
+            "torch.distributed.checkpoint loads only those that a new collector has: push the others before you load"
+        )
+    return state

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,9 @@ T = TypeVar("T")
 #: One rank's error is raised on the others as the first of these that fits, so that all take one `except` clause.
 _ERRORS = (WorkerError, LaunchError, ValueError, TypeError)
 _USUAL_BYTES = 1024
+#: Whoever lets go of a call last frees its tensors, which takes the GIL. If that is gloo's thread, and the script is
+#: exiting by then, the process aborts.
+_latest_calls: collections.deque[dist.Work] = collections.deque(maxlen=8)
 
 
 class RankLost(RuntimeError):
@@ -73,18 +77,9 @@ class Ranks:
         own = torch.frombuffer(bytearray(message[:size].ljust(size)), dtype=torch.uint8).to(self._device)
         rows = own.new_empty(self.world_size, size)
         if self._device.type == "cpu":  # gloo would gather in a ring, where only its neighbours notice a rank's death
-            dist.all_to_all_single(rows, own.repeat(self.world_size, 1), group=self._group)
+            work = dist.all_to_all_single(rows, own.repeat(self.world_size, 1), group=self._group, async_op=True)
         else:
-            dist.all_gather(list(rows), own, group=self._group)
+            work = dist.all_gather(list(rows), own, group=self._group, async_op=True)
+        _latest_calls.append(work)
+        work.wait()
         return [row.tobytes() for row in rows.numpy(force=True)]
-
-
-def require_same(values: Sequence[Mapping[str, Any]]) -> None:
-    """Raise a `ValueError` for the first entry in which a rank differs from rank 0."""
-    for name, first in values[0].items():
-        for rank, its in enumerate(values):
-            if its[name] != first:
-                raise ValueError(
-                    f"the ranks of process_group must agree on {name}, but rank 0 has {first} and rank {rank} has "
-                    f"{its[name]}"
-                )

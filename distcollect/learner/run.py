@@ -250,8 +250,7 @@ class Run:
 
     def state(self) -> dict[str, Any]:
         progress = self.progress
-        return {
-            "format_version": checkpoint.FORMAT_VERSION,
+        fields = {
             "entropy": str(self.seed),
             "generation": self._generation,
             "env_configuration": {name: call.stored() for name, call in self._calls.configuration.items()},
@@ -259,6 +258,7 @@ class Run:
             **vars(progress),
             **self.versions.state(progress.batches),
         }
+        return checkpoint.stored(fields)
 
     def load(self, state_dict: Mapping[str, Any]) -> None:
         state = checkpoint.validated(state_dict)

@@ -119,8 +119,5 @@ def process_group(name: str, value: Any) -> Any:
     if isinstance(value, int) and value == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"this process is not a rank of {name}: only that group's own ranks may use it")
     if value is not None and not isinstance(value, dist.ProcessGroup):
-        raise TypeError(
-            f"{name} must be a process group, such as torch.distributed.group.WORLD or a device mesh's get_group(), "
-            f"not {value!r}"
-        )
+        raise TypeError(f"{name} must be a process group, such as torch.distributed.group.WORLD, not {value!r}")
     return value

@@ -11,12 +11,25 @@ import gymnasium
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import distcollect as dc
 from tests.episode_fakes import WORKER_ID, Dice, Learner, column, episodes_of, four_cartpoles
 from tests.fakes import Breaks, Const, Count, Stamped, Wordy
 from tests.fixtures import write_checkpoint
-from tests.helpers import KINDS, ROOT, SYNC, alive, assert_equal, collector, episode_collector, sampled, until, values
+from tests.helpers import (
+    KINDS,
+    ROOT,
+    SYNC,
+    alive,
+    assert_equal,
+    collector,
+    episode_collector,
+    python,
+    sampled,
+    until,
+    values,
+)
 from tests.launch.fake_slurm import FakeSlurm
 from tests.oracle import Ledger
 from tests.ranks import on_ranks, world
@@ -133,6 +146,10 @@ def test_an_empty_batch_works_with_objects_and_end_to_end_and_total_frames_count
             assert len(running) == 2
             _, last = running
         assert last.shape == (0 if rank else 3,) and "text" in last and last["observation"].shape[1:] == (1,)
+        with episode_collector("in-process", Wordy, episodes=1, tasks=[{}], **world()) as running:
+            [padded] = running
+        stand_in = padded.new_zeros(1, *padded.shape[1:])  # as the manual advises
+        assert stand_in["observation"].shape == (1, 3, 1) and not stand_in["collector", "mask"].any()
         with episode_collector("in-process", lambda: Count(2 + rank), total_frames=21, **options) as running:
             return [len(batch) for batch in running], running.stats()["frames"]
 
@@ -173,6 +190,15 @@ def test_what_is_no_group_is_refused():
 
 
 # Checkpoints.
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.scale = torch.nn.Parameter(torch.ones(1)), 1.0
+
+    def forward(self, observation):
+        return self.scale * self.weight
 
 
 def stored(state):
@@ -255,6 +281,30 @@ def test_any_ranks_checkpoint_has_what_the_wrappers_of_all_have_learnt():
     assert [mean for mean, _ in on_ranks(3, lambda rank: run(rank, state))] == [first, second, first]
 
 
+def test_torchs_distributed_checkpoint_restores_all_or_is_refused():
+    def run(rank):
+        def make(policy, **options):
+            def make_env():
+                return gymnasium.wrappers.NormalizeObservation(Count())
+
+            return collector("in-process", make_env, policy, frames=6, **options, **world())
+
+        with make(policy := Scaled()) as running:
+            running.configure_env("set_length", 2)
+            policy.scale = 5.0
+            next(running)
+            dcp.save({"collector": running}, checkpoint_id="saved")
+        with make(Scaled()) as running:
+            dcp.load({"collector": running}, checkpoint_id="saved")
+            assert running.call_env("obs_rms")[0].count > 6
+            batch = next(running)
+        assert values(batch, "action") == [5] * 6 and values(batch, "next", "done") == [False, True] * 3
+        with make(None, policy_factory=Scaled) as running, pytest.raises(ValueError, match="lost 1 of its weights"):
+            dcp.load({"collector": running}, checkpoint_id="saved")
+
+    on_ranks(2, run)
+
+
 # Disagreements and faults.
 
 
@@ -286,6 +336,15 @@ def test_ranks_that_disagree_all_get_the_error_and_can_go_on():
         running = make()
         running.set_seed(int(odd))
         assert_refused("the seed", running.next)
+        running = make(policy=Const())
+        next(running)
+        if odd:
+            running.update_policy_weights_()
+        assert_refused("the policy's version", running.next)
+        running = make(postproc=lambda batch: 1 / (not odd))
+        with pytest.raises(ZeroDivisionError if odd else RuntimeError, match="division by zero"):
+            next(running)
+        assert running.stats()["frames"] == 12
         running = make(seed=0)
         states = [(next(running), running.state_dict())[1] for _ in range(2)]
         assert_refused("state_dict", lambda: make().load_state_dict(states[odd]))
@@ -394,3 +453,26 @@ def test_a_save_that_fails_on_one_rank_requeues_nothing():
                 next(running)
 
     on_ranks(2, run)
+
+
+@pytest.mark.full
+def test_a_rank_that_exits_straight_after_a_collective_call_does_not_abort():
+    """gloo's threads get the lowest priority, so that they are still finishing the call at the exit."""
+    script = """
+import gc, os, pathlib, sys, torch.distributed as dist
+from distcollect.learner.ranks import Ranks
+gc.freeze()
+for round in range(8):
+    pids = []
+    for rank in range(3):
+        if not (pid := os.fork()):
+            dist.init_process_group("gloo", store=dist.FileStore(f"store-{round}", 3), rank=rank, world_size=3)
+            for thread in pathlib.Path("/proc/self/task").iterdir():
+                if "runloop" in (thread / "comm").read_text():
+                    os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+            Ranks(dist.group.WORLD).share("a test", int)
+            sys.exit()
+        pids.append(pid)
+    print(*(os.waitpid(pid, 0)[1] for pid in pids), flush=True)
+"""
+    assert python("-c", script, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}).stdout.split() == ["0"] * 24

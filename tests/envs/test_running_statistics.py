@@ -168,7 +168,7 @@ def test_whole_episodes_go_on_too():
 def test_statistics_that_never_changed_are_the_factorys():
     with collector("in-process", functools.partial(normalised, frozen=True), frames=3) as running:
         next(running)
-        assert running.state_dict()["env_statistics"] == {}
+        assert not running.state_dict()["env_statistics"]
 
 
 def test_statistics_of_another_shape_are_refused():

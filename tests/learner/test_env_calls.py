@@ -107,7 +107,7 @@ def saved_and_resumed(*args, **kwargs):
             running.load_state_dict(state)
             [kept] = running.call_env("kept")
             torch.save(running.state_dict(), file := io.BytesIO())
-    [stored] = state["env_configuration"].values()
+    [(_, stored)] = state["env_configuration"]
     return stored, kept
 
 

@@ -282,7 +282,7 @@ def test_a_replay_buffer_beside_the_network_is_not_pushed():
         agent.table[-1] = 2
         running.update_policy_weights_()
         assert acted(next(running)) == 2
-        assert list(running.state_dict()["policy_values"]) == [("__self__", "table")]
+        assert list(dict(running.state_dict()["policy_values"])) == [("__self__", "table")]
 
 
 AGENTS = {
@@ -303,7 +303,7 @@ def test_a_method_that_trains_does_not_act_although_it_has_the_name_of_one_that_
         agent.update()
         running.update_policy_weights_()
         assert acted(next(running)) == 111
-        assert {path[-1] for path in running.state_dict()["policy_values"]} == {"alpha", "shift", "is_late"}
+        assert {path[-1] for path, _ in running.state_dict()["policy_values"]} == {"alpha", "shift", "is_late"}
 
 
 class Table:
@@ -360,7 +360,7 @@ def test_a_large_value_is_pushed_however_the_method_that_reads_it_is_reached(way
     with collector("in-process", Count, policy, frames=1) as running:
         table.rows = table.rows + 2
         assert acted(next(running)) == 2
-        assert [path[-1] for path in running.state_dict()["policy_values"]] == ["rows"]
+        assert [path[-1] for path, _ in running.state_dict()["policy_values"]] == ["rows"]
 
 
 def test_a_number_in_an_imported_module_is_pushed_although_the_policy_changes_it_too(monkeypatch):
