@@ -120,7 +120,7 @@ def only_logs(hook: Any) -> bool:
 def _compile_context(thing: Any) -> Any:
     """What holds the settings of `thing` if `torch.compile` returned it, and otherwise None."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")  # nothing is compiled without it, and it is slow to import
-    if dynamo is None:
+    if dynamo is None or not isinstance(thing, (FunctionType, getattr(dynamo, "OptimizedModule", object))):
         return None
     candidates = []
     with private_api("torch", "a policy in a process that uses torch.compile"):

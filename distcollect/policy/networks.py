@@ -34,14 +34,19 @@ def uncompiled(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
-def without_ddp(module: nn.Module, named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+def without_ddp(module: nn.Module, named: Iterable[tuple[str, T]]) -> Iterable[tuple[str, T]]:
     """Things in `module`, by the names that they would have with no `DistributedDataParallel` around or in it."""
-    wrappers = [name for name, each in module.named_modules(remove_duplicate=False) if is_replicated(each)]
-    for name, thing in named:
-        for wrapper in reversed(wrappers):  # the inner ones first
-            if f"{name}.".startswith(f"{(inside := joined(wrapper, 'module'))}."):
-                name = joined(wrapper, name[len(inside) + 1 :])
-        yield name, thing
+    return _without_wrappers(named, among=module.named_modules())
+
+
+def _without_wrappers(named: Iterable[tuple[str, T]], *, among: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, T]]:
+    for wrapper in reversed([name for name, each in among if is_replicated(each)]):  # the inner ones first
+        inside = f"{joined(wrapper, 'module')}."
+        named = [
+            (joined(wrapper, name[len(inside) :]) if f"{name}.".startswith(inside) else name, thing)
+            for name, thing in named
+        ]
+    return named
 
 
 def outermost(found: Iterable[Network]) -> list[Network]:
@@ -80,9 +85,9 @@ def tensors_of(networks: Networks) -> dict[str, torch.Tensor]:
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    for each in module.modules():
+    for _, each in (modules := list(module.named_modules())):
         reshard(each)
-    return dict(without_ddp(module, itertools.chain(module.named_parameters(), module.named_buffers())))
+    return dict(_without_wrappers(itertools.chain(module.named_parameters(), module.named_buffers()), among=modules))
 
 
 def buffer_names(networks: Networks) -> set[str]:
@@ -99,11 +104,11 @@ def only_modules(networks: Networks) -> dict[str, nn.Module]:
 
 def modules_of(networks: Networks) -> dict[str, nn.Module]:
     """Every module and submodule, by a name that no wrapper changes."""
-    return {
-        uncompiled(joined(prefix, name)): module
-        for prefix, network in only_modules(networks).items()
-        for name, module in without_ddp(network, network.named_modules())
-    }
+    found: dict[str, nn.Module] = {}
+    for prefix, network in only_modules(networks).items():
+        modules = list(network.named_modules(prefix=prefix))
+        found |= {uncompiled(name): module for name, module in _without_wrappers(modules, among=modules)}
+    return found
 
 
 def hooks_of(networks: Networks) -> Iterator[tuple[str, Any]]:
