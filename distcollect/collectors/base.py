@@ -93,7 +93,7 @@ class BaseCollector:
         else:
             return self._run.deliver(batch)
         assert self._requeue is not None
-        self._requeue.carry_out(self._run)
+        self._requeue.carry_out(self._run, shutdown=self.shutdown)
 
     def __len__(self) -> int:
         """The number of batches in the whole run, those before a resume included."""

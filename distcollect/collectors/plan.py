@@ -70,6 +70,7 @@ class Plan:
     #: This learner's place among those of the run, and SLURM's name for each one's host.
     rank: int = 0
     learner_hosts: Sequence[str | None] = field(default_factory=lambda: [os.environ.get("SLURMD_NODENAME")])
+    #: Several ranks put their joint run here.
     make_run: Callable[..., Run] = Run
 
     @property

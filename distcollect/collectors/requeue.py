@@ -36,23 +36,24 @@ class RequeueOnSignal:
     def is_due(self) -> bool:
         return self._has_come
 
-    def carry_out(self, run: Run) -> NoReturn:
+    def carry_out(self, run: Run, *, shutdown: Callable[[], None]) -> NoReturn:
         """The first rank in each job requeues it, once all ranks have saved and ended their nodes."""
         self._has_come = False
         try:
-            run.share(_CALL, self._save_and_flush)
+            run.share(_CALL, self._save_only)
         finally:
-            run.close()
+            shutdown()
+        with contextlib.suppress(OSError):  # a full log must not keep the job from being requeued
+            sys.stdout.flush()  # SLURM ends a job as soon as it is requeued
         jobs = run.share(_CALL, slurm.own_job_id)
         # A rank that exits early could make its launcher kill the one that requeues. After that, SLURM ends them all.
         with contextlib.suppress(RankLost):
             run.share(_CALL, self._requeue if jobs.index(jobs[run.rank]) == run.rank else lambda: None)
         sys.exit(0)
 
-    def _save_and_flush(self) -> None:
+    def _save_only(self) -> None:
+        """What `save` returns is not for the other ranks."""
         self._save()
-        with contextlib.suppress(OSError):  # a full log must not keep the job from being requeued
-            sys.stdout.flush()  # SLURM ends a job as soon as it is requeued
 
     def _requeue(self) -> None:
         log.warning("saved the run after %s; it ends here, to be requeued if it is a SLURM job", self._signal.name)
